@@ -1,0 +1,26 @@
+"""minitp: from naive tensor parallelism to async-TP, small enough to read."""
+
+from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, save_model
+from .profiling import Trace, profile
+from .ranks import Group, RankError, init, launch
+from .stages import STAGES, all_gather_matmul, matmul_reduce_scatter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "STAGES",
+    "Group",
+    "RankError",
+    "Trace",
+    "all_gather_matmul",
+    "clip_grad_norm_",
+    "full_gradients",
+    "full_state_dict",
+    "generate",
+    "init",
+    "launch",
+    "load_model",
+    "matmul_reduce_scatter",
+    "profile",
+    "save_model",
+]

@@ -1,0 +1,123 @@
+"""A Llama's sizes, read from a Hugging Face config.json."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+_DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16")}
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: int
+    dim: int
+    hidden: int  # the MLP's width
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope_type: str
+    rope: dict[str, float]  # rope_theta, and the keys that the type needs
+    attention_bias: bool
+    mlp_bias: bool
+    tied: bool
+    pad_token: int | None
+    stop_tokens: tuple[int, ...]
+    dtype: torch.dtype | None
+    source: dict[str, Any]  # the file as it was, for saving
+
+    def rope_frequencies(self) -> Tensor:
+        """Radians per position for each pair of a head's features, in float32 whatever the model's dtype."""
+        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32, device="cpu") / self.head_dim
+        frequencies = 1 / self.rope["rope_theta"] ** exponents
+        if self.rope_type == "default":
+            return frequencies
+        slowed = frequencies / self.rope["factor"]
+        if self.rope_type == "linear":
+            return slowed
+        # Llama 3 slows the pairs that turn few times in the original context, keeps the fast ones, and blends between.
+        turns = self.rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        low, high = self.rope["low_freq_factor"], self.rope["high_freq_factor"]
+        return torch.lerp(slowed, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+
+def parse_config(source: dict[str, Any]) -> Config:
+    if source.get("model_type") != "llama":
+        raise ValueError(f"config.json has model_type {source.get('model_type')!r}, but minitp runs only 'llama'.")
+    if source.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"config.json has hidden_act {source['hidden_act']!r}, but minitp has only 'silu' (SwiGLU).")
+    if source.get("attention_dropout"):
+        raise ValueError(f"config.json has attention_dropout {source['attention_dropout']}; minitp has none: set 0.")
+    if source.get("quantization_config"):
+        raise ValueError("config.json has a quantization_config, but minitp loads only unquantised weights.")
+
+    dim, heads = _count(source, "hidden_size"), _count(source, "num_attention_heads")
+    kv_heads, head_dim = _count(source, "num_key_value_heads", heads), _count(source, "head_dim", dim // heads)
+    if heads % kv_heads:
+        raise ValueError(f"config.json has {heads} attention heads, which {kv_heads} KV heads cannot share equally.")
+    if head_dim % 2:
+        raise ValueError(f"config.json gives heads of {head_dim} features, but RoPE turns them in pairs.")
+
+    dtype = source.get("dtype") or source.get("torch_dtype")
+    if dtype is not None and dtype not in _DTYPES:
+        raise ValueError(f"config.json has dtype {dtype!r}, which is none of {', '.join(_DTYPES)}.")
+    vocab, pad, stop = _count(source, "vocab_size"), source.get("pad_token_id"), source.get("eos_token_id")
+    rope_type, rope = _parse_rope(source)
+    return Config(
+        vocab=vocab,
+        dim=dim,
+        hidden=_count(source, "intermediate_size"),
+        layers=_count(source, "num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=_positive(source, "rms_norm_eps", 1e-6),
+        rope_type=rope_type,
+        rope=rope,
+        attention_bias=bool(source.get("attention_bias")),
+        mlp_bias=bool(source.get("mlp_bias")),
+        tied=bool(source.get("tie_word_embeddings")),
+        pad_token=pad % vocab if isinstance(pad, int) and -vocab <= pad < vocab else None,
+        stop_tokens=tuple(stop) if isinstance(stop, list) else () if stop is None else (stop,),
+        dtype=_DTYPES[dtype] if dtype else None,
+        source=source,
+    )
+
+
+def _parse_rope(source: dict[str, Any]) -> tuple[str, dict[str, float]]:
+    """transformers 5 writes one `rope_parameters` block; earlier versions wrote `rope_theta` and `rope_scaling`."""
+    block = source.get("rope_scaling") or source.get("rope_parameters") or {}
+    if not isinstance(block, dict):
+        raise ValueError(f"config.json's RoPE settings should be an object, not {block!r}.")
+    kind = block.get("rope_type", block.get("type", "default"))
+    if kind not in _ROPE_KEYS:
+        raise ValueError(f"config.json has RoPE type {kind!r}, but minitp knows only {', '.join(_ROPE_KEYS)}.")
+    if (source | block).get("partial_rotary_factor", 1) != 1 or source.get("rope_interleaved"):
+        raise ValueError("config.json asks for partial_rotary_factor or rope_interleaved, which minitp does not have.")
+    theta = _positive(source | (source.get("rope_parameters") or {}) | block, "rope_theta", 10_000.0)
+    return kind, {"rope_theta": theta} | {key: _positive(block, key) for key in _ROPE_KEYS[kind]}
+
+
+def _positive(source: dict[str, Any], key: str, default: float | None = None) -> float:
+    value = default if source.get(key) is None else source[key]
+    if value is None:
+        raise ValueError(f"config.json lacks {key}.")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"config.json has {key} = {value!r}, which should be a positive number.")
+    return value
+
+
+def _count(source: dict[str, Any], key: str, default: int | None = None) -> int:
+    value = _positive(source, key, default)
+    if value != int(value):
+        raise ValueError(f"config.json has {key} = {value!r}, which should be a whole number.")
+    return int(value)

@@ -1,0 +1,75 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Files:
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(source)
+        folder = Path(source).expanduser()
+        self._folder = folder if folder.is_dir() else None
+        if folder.is_file():
+            raise NotADirectoryError(f"{self.name} is a file. Pass the folder that holds config.json and the weights.")
+        if self._folder is None and not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
+            raise FileNotFoundError(f"there is no folder {self.name!r}.")
+
+    def find(self, *names: str) -> Path:
+        """The first of these files that the checkpoint has. A hub file is downloaded only if it is not cached."""
+        if self._folder is not None:
+            found = next((self._folder / name for name in names if (self._folder / name).is_file()), None)
+        else:
+            found = self._cached(names) or self._download(names)
+        if found is None:
+            raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}.")
+        return found
+
+    def weight_files(self) -> list[Path]:
+        first = self.find(WEIGHTS, INDEX)
+        if first.name == WEIGHTS:
+            return [first]
+        weight_map = read_json(first).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+            raise ValueError(f"{first} has no weight_map from tensors to files.")
+        return [self.find(Path(name).name) for name in sorted(set(weight_map.values()))]
+
+    def _cached(self, names: tuple[str, ...]) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
+
+        paths = (try_to_load_from_cache(self.name, name) for name in names)
+        return next((Path(path) for path in paths if isinstance(path, str)), None)
+
+    def _download(self, names: tuple[str, ...]) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        for name in names:
+            try:
+                return Path(hf_hub_download(self.name, name))
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except errors.GatedRepoError:
+                raise PermissionError(f"{self.name} is gated: accept its terms, then run `hf auth login`.") from None
+            except (errors.RepositoryNotFoundError, errors.HFValidationError):
+                raise FileNotFoundError(f"{self.name!r} is neither a folder nor a model on the hub.") from None
+            except Exception as error:  # the hub's HTTP client has errors of its own
+                raise ConnectionError(
+                    f"{self.name!r} is not a folder, and its {name} could not be fetched from the Hugging Face hub "
+                    f"({type(error).__name__})."
+                ) from error
+        return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} should hold a JSON object.")
+    return content

@@ -1,0 +1,133 @@
+"""One Llama for all five stages. Its parameters have their Hugging Face names.
+
+Activations are [seq, batch, dim], so that a rank's slice of the sequence is one unbroken piece of memory. Shape
+comments show the most split case; under `naive` and `megatron` some of those dimensions are whole.
+"""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from ..stages import Stage
+from ..stages.collectives import GatherFeatures
+from ._config import Config
+from ._inputs import check_tokens
+from ._layers import ColumnLinear, RMSNorm, RowLinear, VocabEmbedding, at_least_float32, project
+from ._layout import Layout, lay_out
+from ._loss import IGNORED, vocab_parallel_loss
+
+Rotation = tuple[Tensor, Tensor]  # the cosine and sine of RoPE's angles, each [seq, head_dim / 2]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
+        super().__init__()
+        self.q_proj = ColumnLinear(stage, config.dim, layout.query, config.attention_bias)
+        self.k_proj = ColumnLinear(stage, config.dim, layout.key_value, config.attention_bias)
+        self.v_proj = ColumnLinear(stage, config.dim, layout.key_value, config.attention_bias)
+        self.o_proj = RowLinear(stage, layout.query, config.dim, config.attention_bias)
+        self.head_dim, self.kv_of_head = config.head_dim, layout.kv_of_head
+
+    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+        q, k, v = (
+            rearrange(y, "seq batch (head d) -> batch head seq d", d=self.head_dim)
+            for y in project(x, self.q_proj, self.k_proj, self.v_proj)  # [seq, batch, heads/tp * head_dim]
+        )
+        q, k = rotate(q, rotation), rotate(k, rotation)
+        mixed = F.scaled_dot_product_attention(q, k[:, self.kv_of_head], v[:, self.kv_of_head], is_causal=True)
+        return self.o_proj(rearrange(mixed, "batch head seq d -> seq batch (head d)"))  # [seq/tp, batch, dim]
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """RoPE: turn feature i and feature i + head_dim / 2 together, by an angle that grows with the position."""
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
+        super().__init__()
+        self.gate_proj = ColumnLinear(stage, config.dim, layout.hidden, config.mlp_bias)
+        self.up_proj = ColumnLinear(stage, config.dim, layout.hidden, config.mlp_bias)
+        self.down_proj = RowLinear(stage, layout.hidden, config.dim, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, self.gate_proj, self.up_proj)  # [seq, batch, hidden/tp]
+        return self.down_proj(F.silu(gate) * up)  # [seq/tp, batch, dim]
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
+        super().__init__()
+        self.self_attn = Attention(config, layout, stage)
+        self.mlp = MLP(config, layout, stage)
+        self.input_layernorm = RMSNorm(stage, config.dim, config.norm_eps)
+        self.post_attention_layernorm = RMSNorm(stage, config.dim, config.norm_eps)
+
+    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation)  # [seq/tp, batch, dim]
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
+        super().__init__()
+        self.embed_tokens = VocabEmbedding(stage, layout.vocab, config.dim, config.pad_token)
+        self.layers = nn.ModuleList(Block(config, layout, stage) for _ in range(config.layers))
+        self.norm = RMSNorm(stage, config.dim, config.norm_eps)
+        self.frequencies = config.rope_frequencies()  # not a buffer, which `model.bfloat16()` would round
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed_tokens(tokens)  # [seq, batch] -> [seq/tp, batch, dim]
+        positions = torch.arange(len(tokens), device=x.device, dtype=torch.float32)
+        angles = torch.outer(positions, self.frequencies.to(x.device))
+        rotation = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        for layer in self.layers:
+            x = layer(x, rotation)
+        return self.norm(x)
+
+
+class Llama(nn.Module):
+    """This rank's shards of a Llama. Every rank calls it with the same tokens. `minitp.load_model` makes it."""
+
+    def __init__(self, config: Config, stage: Stage) -> None:
+        super().__init__()
+        layout = lay_out(config, stage)
+        self._config, self._stage = config, stage
+        self.model = Decoder(config, layout, stage)
+        self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
+        self._tie()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank."""
+        logits = self._whole(self._logits(self._checked(tokens, "tokens")))
+        return rearrange(logits, "seq batch vocab -> batch seq vocab").contiguous()
+
+    def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        """Mean cross-entropy. labels[b, t] is what should follow tokens[b, t], or -100 to leave that one out."""
+        tokens, labels = self._checked(tokens, "tokens"), self._checked(labels, "labels", IGNORED)
+        if labels.shape != tokens.shape:
+            raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
+        logits = self._logits(tokens)
+        if self._stage.splits_features:
+            return vocab_parallel_loss(logits, labels.T, self.model.embed_tokens.words, self._stage.group)
+        return F.cross_entropy(at_least_float32(logits).flatten(0, 1), labels.T.flatten(), ignore_index=IGNORED)
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        """[batch, seq] -> [seq, batch, vocab/tp]."""
+        seq = tokens.shape[1]
+        # Pad the end so that the ranks get equal slices. Attention is causal, so no real token sees the padding.
+        padding = -seq % self._stage.group.size if self._stage.splits_tokens else 0
+        logits = self.lm_head(self.model(F.pad(tokens, (0, padding)).T))
+        return logits[:seq] if padding else logits
+
+    def _whole(self, logits: Tensor) -> Tensor:
+        return GatherFeatures.apply(logits, self._stage.group) if self._stage.splits_features else logits
+
+    def _checked(self, tokens: Tensor, name: str, also_allowed: int | None = None) -> Tensor:
+        return check_tokens(tokens, name, self._config.vocab, self._stage.group, also_allowed)
+
+    def _tie(self) -> None:
+        if self._config.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight

@@ -1,0 +1,1 @@
+"""The executor for CPU ranks: shared memory between processes, and a copier thread beside the compute thread."""

@@ -1,0 +1,186 @@
+"""Work through a schedule's streams on two threads, as a GPU does on its SMs and its copy engine.
+
+The calling thread serves `main` and both compute streams, always taking the earliest-enqueued step that can start.
+A second thread serves the copier. No step blocks its thread, so a stream that waits never holds up another; a thread
+with nothing to start sleeps.
+"""
+
+import ctypes
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from select import POLLIN, poll
+
+import torch
+from torch import Tensor
+
+from ...ranks._errors import timed_out
+from ...ranks._ledger import Activity, Ledger
+from ...ranks._link import Link, sleep_until
+from ...ranks._sums import sum_partials
+from .._ops import Copy, Matmul, Reduce
+from ._signals import Signals
+
+
+@dataclass(slots=True)
+class Transfer:
+    out: Tensor
+    source: Tensor  # in the peer's arena
+    peer: int
+
+
+@dataclass(slots=True)
+class Landing:
+    """Follows a Transfer, and holds its stream until the paced link would have delivered the bytes."""
+
+
+@dataclass(slots=True)
+class Send:
+    peer: int
+    channel: int
+
+
+@dataclass(slots=True)
+class Receive:
+    peer: int
+    channel: int
+    number: int
+
+
+@dataclass(slots=True)
+class Follow:
+    queue: "Queue"
+    steps: int  # how many of its steps must be done
+
+
+Step = Matmul | Copy | Reduce | Transfer | Landing | Send | Receive | Follow
+
+
+@dataclass
+class Queue:
+    """One stream's steps, each with its place in the order of enqueueing."""
+
+    name: str
+    steps: list[tuple[int, Step]] = field(default_factory=list)
+    # When each finished step ended. A wait ends when its cause did, and not when this thread next got a core: a copy
+    # engine does not need waking, so the link must not stand idle for that.
+    ended: list[float] = field(default_factory=list)
+    due: float = 0.0  # of the transfer in flight
+
+
+class Bell:
+    """Wakes a thread that sleeps in `poll`."""
+
+    def __init__(self) -> None:
+        self.descriptor, self._rope = os.pipe()
+        os.set_blocking(self._rope, False)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):  # it is ringing already
+            os.write(self._rope, b"!")
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+        os.close(self._rope)
+
+
+class Engines:
+    """One run of one schedule."""
+
+    def __init__(self, signals: Signals, link: Link, ledger: Ledger, timeout: float) -> None:
+        self._signals, self._link, self._ledger, self._timeout = signals, link, ledger, timeout
+        self._began = time.monotonic()
+        self._sleepers: set[Bell] = set()
+        self.failure: BaseException | None = None
+
+    def serve(self, queues: Sequence[Queue], bell: Bell) -> None:
+        """Do all the steps of these queues on this thread. The first error of either thread ends both."""
+        try:
+            with torch.inference_mode():
+                while self.failure is None and (pending := [q for q in queues if len(q.ended) < len(q.steps)]):
+                    pending.sort(key=lambda queue: queue.steps[len(queue.ended)][0])
+                    if not self._advance_one(pending):
+                        self._sleep(pending, bell)
+        except BaseException as error:
+            self.failure = self.failure or error
+            self._wake_others()
+
+    def _advance_one(self, pending: Sequence[Queue]) -> bool:
+        for queue in pending:
+            ready = queue.ended[-1] if queue.ended else self._began
+            ended = self._try(queue, queue.steps[len(queue.ended)][1], ready)
+            if ended is not None:
+                queue.ended.append(max(ready, ended))
+                self._wake_others()
+                return True
+        return False
+
+    def _try(self, queue: Queue, step: Step, ready: float) -> float | None:
+        """Do the step and return when it ended, or return None if it cannot start yet."""
+        now = time.monotonic()
+        match step:
+            case Follow(other, steps):
+                return other.ended[steps - 1] if len(other.ended) >= steps else None
+            case Receive(peer, channel, number):
+                sent = self._signals.sent_at(peer, channel, number)
+                if sent is None and now > ready + self._timeout:
+                    raise timed_out([peer], self._signals.describe(channel), self._timeout)
+                if sent is not None and sent > ready:
+                    self._note(queue, "wait", f"wait for rank {peer}", ready, sent)
+                return sent
+            case Landing():
+                return queue.due if now >= queue.due else None
+            case Send(peer, channel):
+                self._signals.send(peer, channel)
+                return now
+            case Transfer(out, source, peer):
+                start, due = self._link.book(out.nbytes, ready)
+                ctypes.memmove(out.data_ptr(), source.data_ptr(), out.nbytes)  # one thread, and without the GIL
+                if self._link.bandwidth is None:
+                    start, due = now, time.monotonic()
+                queue.due = due
+                self._note(queue, "transfer", f"pull from rank {peer}", start, due, out.nbytes)
+                return start
+            case Matmul(out, a, b, accumulate):
+                out.addmm_(a, b) if accumulate else torch.mm(a, b, out=out)
+            case Copy(out, source):
+                out.copy_(source)
+            case Reduce(out, parts, scale):
+                sum_partials(parts, out, scale)
+        ended = time.monotonic()
+        self._note(queue, "compute", type(step).__name__.lower(), now, ended)
+        return ended
+
+    def _sleep(self, pending: Sequence[Queue], bell: Bell) -> None:
+        """Until a signal comes, a transfer is due, a wait runs out, or the other thread gets further."""
+        self._sleepers.add(bell)
+        try:
+            # The other thread may have moved on just before it could see us asleep, so look once more.
+            if self.failure is not None or self._advance_one(pending):
+                return
+            poller, wake_at = poll(), time.monotonic() + self._timeout
+            poller.register(bell.descriptor, POLLIN)
+            for queue in pending:
+                step = queue.steps[len(queue.ended)][1]
+                if isinstance(step, Receive):
+                    poller.register(self._signals.descriptor(step.peer, step.channel), POLLIN)
+                    wake_at = min(wake_at, (queue.ended[-1] if queue.ended else self._began) + self._timeout)
+                elif isinstance(step, Landing):
+                    wake_at = min(wake_at, queue.due)
+            milliseconds = math.floor((wake_at - time.monotonic()) * 1000)
+            if milliseconds < 1:  # finer than poll can time
+                sleep_until(wake_at)
+            elif (bell.descriptor, POLLIN) in poller.poll(milliseconds):
+                os.read(bell.descriptor, 4096)
+        finally:
+            self._sleepers.discard(bell)
+
+    def _wake_others(self) -> None:
+        for bell in list(self._sleepers):
+            bell.ring()
+
+    def _note(self, queue: Queue, activity: Activity, name: str, start: float, end: float, nbytes: int = 0) -> None:
+        self._ledger.note(queue.name, activity, name, start, end, nbytes)

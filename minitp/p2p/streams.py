@@ -1,0 +1,182 @@
+"""What a schedule sees: a device with four streams, and memory that its peers can read.
+
+A stream runs its work in order. Two streams, and two ranks, are ordered only by `after`, `signal`/`wait` and
+`barrier`. Every method here only enqueues, so a schedule can never look at a tensor's values.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ranks._errors import describe
+from . import _ops
+
+__all__ = ["Device", "Remote", "Stream", "Symmetric", "split"]
+
+_STREAM_NAMES = ("main", "compute 0", "compute 1", "copier")
+_ALIGNMENT = 256  # bytes between symmetric buffers; a GPU's widest loads need 16
+_TILE_ROWS = 16
+
+
+def split(rows: int, chunks: int) -> list[slice]:
+    """Cut `rows` into `chunks` near-equal pieces (or into single rows, if there are fewer rows than that).
+
+    Where it can, it cuts at multiples of 16: matmul kernels work in tiles, and a ragged tile is paid for in full.
+    """
+    if chunks < 1:
+        raise ValueError(f"chunks must be at least 1, not {chunks}.")
+    chunks = min(chunks, rows)
+    unit = _TILE_ROWS if rows >= _TILE_ROWS * chunks else 1
+    cuts = [rows // unit * piece // chunks * unit for piece in range(chunks)]
+    return [slice(start, stop) for start, stop in pairwise([*cuts, rows])]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Part of a peer's symmetric buffer. It can be sliced like a tensor, and read only by `Stream.pull`."""
+
+    peer: int
+    _like: Tensor  # the same part of our own buffer: on a GPU, a peer's memory is an address and not a tensor
+
+    def __getitem__(self, index: Any) -> "Remote":
+        part = self._like[index]
+        if part.untyped_storage() is not self._like.untyped_storage():
+            raise IndexError("a peer's buffer can be indexed with integers and slices only.")
+        return Remote(self.peer, part)
+
+
+@dataclass(frozen=True)
+class Symmetric:
+    """A buffer that sits at the same place on every rank. It lasts until the schedule ends."""
+
+    local: Tensor
+
+    def on(self, peer: int) -> Remote:
+        return Remote(peer, self.local)
+
+
+class Stream:
+    def __init__(self, dev: "Device", index: int) -> None:
+        self.name = _STREAM_NAMES[index]
+        self._dev, self._index = dev, index
+
+    def matmul(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
+        """out = a @ b, or out += a @ b. All are matrices."""
+        fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and out.shape == (a.shape[0], b.shape[1])
+        if not (fits and out.dtype == a.dtype == b.dtype):
+            raise ValueError(f"matmul cannot put {describe(a)} @ {describe(b)} into {describe(out)}.")
+        self._enqueue(_ops.Matmul(out, a, b, accumulate))
+
+    def copy(self, out: Tensor, source: Tensor) -> None:
+        """out = source, within this rank."""
+        if isinstance(out, Remote) or isinstance(source, Remote):
+            raise TypeError("copy works within one rank. Read a peer's memory with pull.")
+        _check_alike("copy", out, source)
+        self._enqueue(_ops.Copy(out, source))
+
+    def reduce(self, out: Tensor, parts: Tensor, scale: float = 1.0) -> None:
+        """out = scale * (parts[0] + parts[1] + ...), added in that order and in at least float32."""
+        _check_alike("reduce", out, parts[0])
+        self._enqueue(_ops.Reduce(out, parts, scale))
+
+    def pull(self, out: Tensor, source: Remote) -> None:
+        """out = source, from a peer's symmetric memory. Both are contiguous, as a copy engine needs."""
+        if not isinstance(source, Remote) or not isinstance(out, Tensor):
+            raise TypeError("pull copies a peer's memory, such as buffer.on(peer), into a tensor of this rank.")
+        self._check_peer(source.peer)
+        _check_alike("pull", out, source._like)
+        if not (out.is_contiguous() and source._like.is_contiguous()):
+            raise ValueError("pull moves one unbroken range of bytes: slice rows, not columns.")
+        self._enqueue(_ops.Pull(out, source.peer, source._like))
+
+    def signal(self, peer: int) -> None:
+        """Tell `peer` that this stream's work so far is done, and its writes visible."""
+        self._check_peer(peer)
+        self._enqueue(_ops.Signal(peer))
+
+    def wait(self, peer: int, stream: "Stream") -> None:
+        """Hold this stream until `stream` on rank `peer` signals us. The nth wait takes that stream's nth signal.
+
+        Naming the stream gives each flag a single writer, so signals from two streams cannot be mixed up.
+        """
+        self._check_peer(peer)
+        self._enqueue(_ops.Wait(peer, stream._index))
+
+    def barrier(self) -> None:
+        """Hold this stream until the same stream of every rank has got here."""
+        self._enqueue(_ops.Barrier())
+
+    def after(self, other: "Stream") -> None:
+        """Hold this stream until all that is now enqueued on `other`, a stream of this rank, is done."""
+        self._enqueue(_ops.After(other._index))
+
+    def _enqueue(self, op: _ops.Op) -> None:
+        self._dev._enqueue(self._index, op)
+
+    def _check_peer(self, peer: int) -> None:
+        dev = self._dev
+        if peer == dev.rank or peer not in range(dev.size):
+            raise ValueError(f"{peer!r} is not a peer of rank {dev.rank}, whose peers are {dev.peers()}.")
+
+
+class Device(ABC):
+    """One rank, for the length of one schedule. An executor fills in the three abstract methods."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.main, *self._compute, self.copier = (Stream(self, index) for index in range(len(_STREAM_NAMES)))
+        self._turn = 0
+        self._symmetric_bytes = 0
+
+    def peers(self) -> list[int]:
+        """rank + 1, rank + 2, ... round the ring, so that no two ranks turn to the same peer at once."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def next_compute_stream(self) -> Stream:
+        """The two compute streams in turn. On a GPU, one's matmul fills the last wave of the other's."""
+        self._turn += 1
+        return self._compute[(self._turn - 1) % 2]
+
+    def fork(self) -> None:
+        """Make the other streams wait for `main`, which is where a schedule's inputs come from."""
+        for stream in (*self._compute, self.copier):
+            stream.after(self.main)
+
+    def join(self) -> None:
+        """Make `main` wait for the other streams. The caller may use only what `main` has waited for."""
+        for stream in (*self._compute, self.copier):
+            self.main.after(stream)
+
+    def symmetric(self, shape: Sequence[int], dtype: torch.dtype) -> Symmetric:
+        """An uninitialised buffer that peers can read. Every rank asks for the same buffers in the same order.
+
+        The next schedule gets the same memory, so end with a barrier: a peer may still be reading.
+        """
+        offset = self._symmetric_bytes
+        self._symmetric_bytes += math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+        return Symmetric(self._symmetric(offset, shape, dtype))
+
+    def symmetric_like(self, tensor: Tensor) -> Symmetric:
+        return self.symmetric(tensor.shape, tensor.dtype)
+
+    @abstractmethod
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """An uninitialised tensor of this rank alone, which lasts until the schedule ends."""
+
+    @abstractmethod
+    def _symmetric(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A contiguous view, `offset` bytes into this rank's workspace."""
+
+    @abstractmethod
+    def _enqueue(self, stream: int, op: _ops.Op) -> None: ...
+
+
+def _check_alike(op: str, out: Tensor, source: Tensor) -> None:
+    if out.shape != source.shape or out.dtype != source.dtype:
+        raise ValueError(f"{op} cannot put {describe(source)} into {describe(out)}.")

@@ -1,0 +1,36 @@
+"""Tables of text. Whatever changes from run to run is marked with ~, and nbval masks nothing else."""
+
+from collections.abc import Mapping, Sequence
+
+from ._trace import Trace
+
+
+def noisy(value: float, unit: str, decimals: int = 1) -> str:
+    """A measurement that will differ next time, such as `~1.5 ms`."""
+    return f"~{value:.{decimals}f} {unit}"
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others right."""
+    # Leave measurements room to grow, or a slow run would move the header and the exact columns.
+    widths = [
+        max(12 if cell.startswith("~") else len(cell) for cell in column) for column in zip(header, *rows, strict=True)
+    ]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in (header, *rows)
+    )
+
+
+def summary_table(traces: Mapping[str, Trace]) -> str:
+    """A row for each trace, and a last line that says what kind of number these are, and on what hardware."""
+    rows = [
+        [
+            name,
+            *(noisy(1e3 * seconds, "ms") for seconds in (trace.time, trace.compute_time, trace.exposed_communication)),
+            f"{trace.bytes:,}",
+            noisy(trace.peak_memory / 2**20, "MiB"),
+        ]
+        for name, trace in traces.items()
+    ]
+    table = format_table(["", "time", "compute", "exposed comm.", "bytes received", "peak memory"], rows)
+    return "\n".join([table, *dict.fromkeys(trace._label() for trace in traces.values())])

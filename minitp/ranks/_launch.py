@@ -1,0 +1,188 @@
+"""Start ranks from a notebook or a script, and run functions on them."""
+
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
+
+import torch
+
+from ._devices import choose_device, cores
+from ._errors import RankError, by_text, name_ranks
+from ._link import check_bandwidth
+from ._messages import Connect, Reply, Run
+from ._process import Worker
+from ._shipping import cell_sources, name_cells, pack_call
+
+T = TypeVar("T")
+
+MOST_RANKS = 8
+_START_TIMEOUT = 300.0  # eight cold imports of torch on a slow disk
+_RECONNECT_TIMEOUT = 10.0
+_GRACE = 1.5  # after one rank fails, the others get this long to return before they are stopped
+
+
+def launch(size: int, device: str = "auto", link_bandwidth: float | None = None, timeout: float = 60) -> "Ranks":
+    """Start `size` processes that stay alive until `close()`, or the end of a `with` block.
+
+    device          "cpu", "cuda" (a GPU per rank), or "auto": GPUs if there are enough, and it says which and why
+    link_bandwidth  the bytes per second that each CPU rank may receive; None for no limit
+    timeout         the seconds that a rank may wait for another
+    """
+    if isinstance(size, bool) or not isinstance(size, int) or not 1 <= size <= MOST_RANKS:
+        raise ValueError(f"launch starts 1 to {MOST_RANKS} ranks, not {size!r}. For more, use torchrun.")
+    return Ranks(size, choose_device(size, device, link_bandwidth, timeout), link_bandwidth, timeout)
+
+
+class Ranks:
+    """Running ranks. `minitp.launch` makes it."""
+
+    def __init__(self, size: int, device: torch.device, link_bandwidth: float | None, timeout: float) -> None:
+        self.size, self.device = size, device
+        self.link_bandwidth = link_bandwidth
+        self._timeout = timeout
+        self._workers: list[Worker] = []
+        self._in_step = self._closed = False
+        self._start()
+
+    @property
+    def link_bandwidth(self) -> float | None:
+        """The bytes per second that each rank may receive. Set it to pace the runs that follow."""
+        return self._link_bandwidth
+
+    @link_bandwidth.setter
+    def link_bandwidth(self, bandwidth: float | None) -> None:
+        check_bandwidth(bandwidth, self.device)
+        self._link_bandwidth = bandwidth
+
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+        """Call `fn(group, *args, **kwargs)` on every rank, and return the results in rank order.
+
+        Prints appear in rank order, rank 0's as they happen. If a rank fails this raises `RankError`, and the
+        next run starts from a fresh group. GPU tensors come back on the CPU.
+        """
+        if self._closed:
+            raise RuntimeError("these ranks were closed. Start new ones with minitp.launch.")
+        if not callable(fn):
+            raise TypeError(f"run takes the function itself, as in ranks.run(fn, arg), not a {type(fn).__name__}.")
+        request = Run(pack_call(fn, args, kwargs), self.link_bandwidth, cell_sources(), sys.path, os.getcwd())
+        self._recover()
+        try:
+            for worker in self._workers:
+                worker.send(request)
+            replies = self._replies(show_rank_0=True)
+        except BaseException:  # an interrupt: the ranks could be anywhere
+            self._stop(show_output=True)
+            raise
+        if len(replies) < self.size:
+            self._stop(show_output=True)
+        for worker in self._workers:
+            worker.forward_output()
+        self._in_step = all(reply.in_step for reply in replies.values())
+        if any(reply.error for reply in replies.values()):
+            raise RankError(self._explain(replies))
+        return [pickle.loads(replies[rank].result) for rank in range(self.size)]
+
+    def close(self) -> None:
+        """End the processes."""
+        self._closed = True
+        self._stop()
+
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Ranks(size={self.size}, device={self.device}{', closed' * self._closed})"
+
+    def _start(self) -> None:
+        self._folder = tempfile.mkdtemp(prefix="minitp-")
+        self._workers = []
+        self._clean_up = weakref.finalize(self, _clean_up, self._workers, self._folder, os.getpid())
+        try:
+            for _ in range(self.size):
+                self._workers.append(Worker(self._folder))
+            self._expect_all(_START_TIMEOUT)  # each says when it has imported torch
+            self._connect(_START_TIMEOUT)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _connect(self, patience: float) -> None:
+        store_path = os.path.join(self._folder, uuid.uuid4().hex)
+        threads = max(1, min(cores(), torch.get_num_threads()) // self.size)
+        for rank, worker in enumerate(self._workers):
+            worker.send(Connect(store_path, rank, self.size, self.device.type, threads, self._timeout))
+        self._expect_all(patience)
+        self._in_step = True
+
+    def _expect_all(self, patience: float) -> None:
+        replies = self._replies(deadline=time.monotonic() + patience)
+        chatter = "".join(worker.stdout.take() + worker.stderr.take() for worker in self._workers)
+        if len(replies) < self.size or any(reply.error for reply in replies.values()):
+            raise RankError(f"the ranks did not start.\n{self._explain(replies)}\n{chatter[-4000:]}")
+
+    def _recover(self) -> None:
+        """After a failure, give the processes a fresh group if they are sound, and replace them if not."""
+        if self._workers and all(worker.is_alive() for worker in self._workers):
+            if self._in_step:
+                return
+            if self.device.type == "cpu":  # a CUDA context may not survive an error
+                try:
+                    return self._connect(_RECONNECT_TIMEOUT)
+                except RankError:
+                    pass
+                except BaseException:
+                    self._stop()
+                    raise
+        self._stop()
+        self._start()
+
+    def _replies(self, deadline: float = float("inf"), show_rank_0: bool = False) -> dict[int, Reply]:
+        """The replies in order of arrival. Some are missing if the deadline, or the grace after a failure, ran out."""
+        replies: dict[int, Reply] = {}
+        while len(replies) < self.size and time.monotonic() < deadline:
+            busy = {rank: worker for rank, worker in enumerate(self._workers) if rank not in replies}
+            wait([worker.connection for worker in busy.values()], timeout=0.2)
+            for rank, worker in busy.items():
+                if reply := worker.reply():
+                    replies[rank] = reply
+                    if reply.error:
+                        deadline = min(deadline, time.monotonic() + _GRACE)
+            if show_rank_0:
+                self._workers[0].forward_output()
+        return replies
+
+    def _explain(self, replies: dict[int, Reply]) -> str:
+        errors = {rank: reply.error for rank, reply in replies.items() if reply.error}
+        causes = {rank: error for rank, error in errors.items() if not replies[rank].knock_on} or errors
+        lines = [f"{who} failed: {name_cells(error).rstrip()}" for who, error in by_text(causes)]
+        if returned := sorted(replies.keys() - errors.keys()):
+            lines.append(f"({name_ranks(returned)} had already returned.)")
+        if stuck := [rank for rank in range(self.size) if rank not in replies]:
+            lines.append(f"({name_ranks(stuck)} did not return, and had to be stopped.)")
+        return "\n".join(lines)
+
+    def _stop(self, show_output: bool = False) -> None:
+        try:
+            for worker in self._workers if show_output else []:
+                worker.kill()
+                worker.forward_output()
+        finally:
+            self._clean_up()
+
+
+def _clean_up(workers: list[Worker], folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child does not own the ranks
+        while workers:
+            workers.pop().close()
+        shutil.rmtree(folder, ignore_errors=True)

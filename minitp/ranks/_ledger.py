@@ -1,0 +1,51 @@
+"""A rank's books: what it sent for, and when each of its streams was busy."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+Activity = Literal["compute", "transfer", "wait"]
+
+
+@dataclass
+class Traffic:
+    """The communication of one rank inside `with group.count()`."""
+
+    calls: Counter[str] = field(default_factory=Counter)
+    """How often each collective was called."""
+    bytes_by_op: Counter[str] = field(default_factory=Counter)
+    """The bytes that each collective brought to this rank."""
+
+    @property
+    def bytes(self) -> int:
+        """All the bytes that this rank received."""
+        return self.bytes_by_op.total()
+
+
+@dataclass(frozen=True)
+class Span:
+    """One bar of a timeline. Times are in seconds."""
+
+    rank: int
+    lane: str
+    activity: Activity
+    name: str
+    start: float
+    end: float
+    bytes: int = 0
+
+
+@dataclass
+class Ledger:
+    rank: int
+    counters: list[Traffic] = field(default_factory=list)  # one for each open `with group.count()`
+    spans: list[Span] | None = None  # a list only while a profile runs
+
+    def count(self, op: str, nbytes: int) -> None:
+        for traffic in self.counters:
+            traffic.calls[op] += 1
+            traffic.bytes_by_op[op] += nbytes
+
+    def note(self, lane: str, activity: Activity, name: str, start: float, end: float, nbytes: int = 0) -> None:
+        if self.spans is not None:
+            self.spans.append(Span(self.rank, lane, activity, name, start, end, nbytes))

@@ -1,0 +1,32 @@
+"""What `launch` and its worker processes say to each other."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Connect:
+    """Meet the other ranks, in a fresh process group."""
+
+    store_path: str
+    rank: int
+    size: int
+    device: str
+    threads: int
+    timeout: float
+
+
+@dataclass
+class Run:
+    call: bytes  # (fn, args, kwargs), pickled
+    link_bandwidth: float | None
+    cell_sources: dict[str, list[str]]
+    import_path: list[str]
+    folder: str
+
+
+@dataclass
+class Reply:
+    result: bytes = b""
+    error: str | None = None  # a traceback
+    knock_on: bool = False  # the error only follows from another rank's
+    in_step: bool = True  # the group is fit for another run

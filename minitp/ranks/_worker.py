@@ -1,0 +1,97 @@
+"""The program that each launched rank runs: wait for a function, call it, reply."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ._errors import PeerLost
+from ._init import start_backend, stop_backend
+from ._messages import Connect, Reply, Run
+from ._shipping import EditWatcher, adopt_cell_sources, pack
+from .group import Group
+
+
+def main(descriptor: int, parent: int, folder: str) -> NoReturn:
+    threading.Thread(target=_outlive_nobody, args=(parent, folder), daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    connection, edits = Connection(descriptor), EditWatcher()
+    with suppress(EOFError, ConnectionError):
+        connection.send(Reply())  # the imports are done
+        while True:
+            request = connection.recv()
+            if isinstance(request, Connect):
+                group, is_first_run = _connect(request), True
+                connection.send(Reply())
+            else:
+                connection.send(_run(request, group, is_first_run, edits))
+                is_first_run = False
+    _vanish(folder)
+
+
+def _connect(request: Connect) -> Group:
+    stop_backend()
+    torch.set_num_threads(request.threads)
+    device = torch.device("cuda", request.rank) if request.device == "cuda" else torch.device("cpu")
+    store = dist.FileStore(request.store_path, request.size)
+    process_group = start_backend(device, request.rank, request.timeout, store, request.rank, request.size)
+    return Group(process_group, device, request.timeout)
+
+
+def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> Reply:
+    roll_call = group._roll_call
+    try:
+        if not is_first_run:
+            roll_call.sign_on()
+        os.chdir(request.folder)
+        sys.path[:] = request.import_path
+        adopt_cell_sources(request.cell_sources)
+        edits.forget_if_edited()
+        group.link_bandwidth = request.link_bandwidth
+        fn, args, kwargs = pickle.loads(request.call)
+        result = fn(group, *args, **kwargs)
+        if roll_call.in_step:
+            roll_call.sign_off()
+        return Reply(_pack_result(result), in_step=roll_call.in_step)
+    except BaseException as error:
+        roll_call.give_up()
+        below_this_frame = error.__traceback__.tb_next if error.__traceback__ else None
+        text = "".join(traceback.format_exception(type(error), error, below_this_frame))
+        return Reply(error=text, knock_on=isinstance(error, PeerLost), in_step=False)
+    finally:
+        edits.note_imports()
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def _pack_result(result: object) -> bytes:
+    try:
+        return pack(result)
+    except Exception as error:
+        raise TypeError(
+            f"cannot send the returned {type(result).__name__} back from the rank: {error}. "
+            "Return tensors, numbers or text instead."
+        ) from None
+
+
+def _outlive_nobody(parent: int, folder: str) -> None:
+    """A killed notebook kernel cannot stop its ranks, so each watches for that itself."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    _vanish(folder)
+
+
+def _vanish(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # this rank leads its own process group: itself and what it started
+    os._exit(1)

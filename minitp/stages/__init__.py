@@ -1,0 +1,32 @@
+"""Five ways to split a transformer. Read them in order: naive, megatron, sequence, ring, async_tp."""
+
+from collections.abc import Callable
+
+from ..ranks import Group
+from ._ops import all_gather_matmul, best_stage, matmul_reduce_scatter
+from .megatron import Megatron
+from .naive import Naive
+from .ring import Ring
+from .sequence import Sequence
+from .stage import Stage
+
+__all__ = ["STAGES", "Stage", "all_gather_matmul", "matmul_reduce_scatter"]
+
+_BY_NAME: dict[str, Callable[[Group], Stage]] = {
+    "naive": Naive,
+    "megatron": Megatron,
+    "sequence": Sequence,
+    "ring": Ring,
+    "async": best_stage,
+}
+STAGES = tuple(_BY_NAME)
+
+
+def _resolve(stage: str | Stage, group: Group) -> Stage:
+    if isinstance(stage, Stage):
+        if stage.group is not group:
+            raise ValueError("the stage was made for another group than the one passed beside it.")
+        return stage
+    if stage not in STAGES:
+        raise ValueError(f"unknown stage {stage!r}: choose one of {', '.join(STAGES)}.")
+    return _BY_NAME[stage](group)

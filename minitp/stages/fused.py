@@ -1,0 +1,113 @@
+"""What `ring` and `async` share: a collective and its matmul as one op, and that op's backward.
+
+Each op's input gradient is the other op, so a stage that can overlap the two forwards overlaps backward too.
+"""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .stage import Stage
+
+__all__ = ["FusedStage"]
+
+Product = tuple[Tensor, Tensor, Tensor]  # (out, a, b): a matmul that needs no communication
+
+
+class FusedStage(Stage):
+    """`sequence`, with the order of transfers and matmuls left to a subclass. Tokens are flattened into rows."""
+
+    splits_tokens = True
+
+    @abstractmethod
+    def gather_and_multiply(self, shard: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """From a shard [rows, K], every rank's shard [tp, rows, K], and that @ each weight [tp, rows, N_i]."""
+
+    @abstractmethod
+    def multiply_and_scatter(
+        self, xs: list[Tensor], weights: list[Tensor], scale: float, meanwhile: list[Product]
+    ) -> Tensor:
+        """From xs[i] [tp, rows, K_i], scale * the sum over ranks and i of xs[i][rank] @ weights[i]: [rows, N].
+
+        Also does the matmuls in `meanwhile`.
+        """
+
+    def column(self, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        ys = _GatherMatmul.apply(self, x.flatten(0, -2), *weights)
+        return [y.view(self.group.size * len(x), *x.shape[1:-1], y.shape[-1]) for y in ys]
+
+    def row(self, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
+        by_owner = x.unflatten(0, (self.group.size, len(x) // self.group.size))
+        y = _MatmulScatter.apply(self, by_owner.flatten(1, -2), weight, scale)
+        return y.view(*by_owner.shape[1:-1], y.shape[-1])
+
+
+class _GatherMatmul(torch.autograd.Function):
+    """Forward:   Y_i = all_gather(X) @ W_i
+    Backward:  dX = reduce_scatter(sum of dY_i @ W_i^T),  dW_i = all_gather(X)^T @ dY_i
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stage: FusedStage, shard: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        gathered, ys = stage.gather_and_multiply(shard, list(weights))
+        ctx.stage = stage
+        ctx.save_for_backward(gathered if any(ctx.needs_input_grad[2:]) else None, *weights)
+        return tuple(ys)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grad_ys: Tensor) -> tuple[Tensor | None, ...]:
+        gathered, *weights = ctx.saved_tensors
+        _, shard_needs_grad, *weights_need_grad = ctx.needs_input_grad
+        grad_weights = [
+            torch.empty_like(w) if needs else None for w, needs in zip(weights, weights_need_grad, strict=True)
+        ]
+        products = [
+            (grad_weight, gathered.flatten(0, 1).T, grad_y.flatten(0, 1))
+            for grad_weight, grad_y in zip(grad_weights, grad_ys, strict=True)
+            if grad_weight is not None
+        ]
+        if not shard_needs_grad:
+            multiply_all(products)
+            return None, None, *grad_weights
+        # The weight gradients need no communication, so they run while the input gradient travels.
+        grad_shard = ctx.stage.multiply_and_scatter(list(grad_ys), [w.T for w in weights], 1.0, products)
+        return None, grad_shard, *grad_weights
+
+
+class _MatmulScatter(torch.autograd.Function):
+    """Forward:   Y = reduce_scatter(X @ W)
+    Backward:  dX = all_gather(dY) @ W^T,  dW = X^T @ all_gather(dY)
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stage: FusedStage, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+        ctx.stage, ctx.scale = stage, scale
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
+        return stage.multiply_and_scatter([x], [weight], scale, [])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[None, Tensor | None, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        grad_y = grad_y if ctx.scale == 1.0 else grad_y * ctx.scale
+        gathered, grad_xs = ctx.stage.gather_and_multiply(grad_y, [weight.T] if ctx.needs_input_grad[1] else [])
+        grad_weight = None
+        if x is not None:  # the one gather serves both gradients
+            grad_weight = torch.mm(x.flatten(0, 1).T, gathered.flatten(0, 1), out=torch.empty_like(weight))
+        return None, grad_xs[0] if grad_xs else None, grad_weight, None
+
+
+def multiply_all(products: list[Product]) -> None:
+    for out, a, b in products:
+        torch.mm(a, b, out=out)
+
+
+def sum_of_products(xs: list[Tensor], weights: list[Tensor]) -> Tensor:
+    total = xs[0] @ weights[0]
+    for x, weight in zip(xs[1:], weights[1:], strict=True):
+        total.addmm_(x, weight)
+    return total

@@ -1,0 +1,56 @@
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import minitp
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.Function) and item.config.pluginmanager.hasplugin("timeout"):
+            item.add_marker(pytest.mark.timeout(600))  # a backstop against hangs, not a test of speed
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """pool(3) gives three CPU ranks on an unpaced link. They are started once and shared by all tests."""
+    launched = {}
+
+    def get(size):
+        if size not in launched:
+            launched[size] = minitp.launch(size, device="cpu")
+        launched[size].link_bandwidth = None
+        return launched[size]
+
+    yield get
+    for ranks in launched.values():
+        ranks.close()
+
+
+@pytest.fixture(scope="session")
+def alone():
+    """A group of one in the tests' own process: the unsplit model runs on it."""
+    return minitp.init(device="cpu")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from huggingface_hub import snapshot_download
+
+    download = functools.partial(snapshot_download, SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
+    try:
+        download()
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{SMOLLM2} is not cached and could not be downloaded: {type(error).__name__}")
+    return SMOLLM2

@@ -1,0 +1,175 @@
+import ctypes
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import minitp
+from minitp import p2p
+from minitp.p2p import schedules
+from minitp.p2p._chunks import Costs, choose_chunks, halving
+from tests.helpers import PATIENCE, values
+
+
+@given(st.integers(0, 5000), st.integers(1, 70))
+def test_pieces_cover_every_row_once(rows, chunks):
+    equal = p2p.split(rows, chunks)
+    assert len(equal) == min(rows, chunks)
+    for pieces in (equal, halving(rows, chunks)):
+        assert [row for piece in pieces for row in range(rows)[piece]] == list(range(rows))
+        assert all(piece.start < piece.stop for piece in pieces)
+
+
+def test_cuts_fall_on_tiles():
+    assert [piece.stop - piece.start for piece in p2p.split(1024, 6)] == [160, 176, 176, 160, 176, 176]
+    assert [piece.stop - piece.start for piece in halving(1024, 5)] == [512, 256, 128, 64, 64]
+
+
+def test_chunks_are_chosen_only_where_they_gain():
+    def choose(link_bandwidth, rows):
+        return choose_chunks(Costs(80e9, 10e9, link_bandwidth, 100e-6), 2, rows, 1024, 1024 * 1024, 4)
+
+    assert choose(80e6, rows=1024) == 6  # the transfer takes as long as the whole matmul
+    assert choose(1e9, rows=1024) == 1  # our own rows cover it
+    assert choose(80e6, rows=4) == choose(100e9, rows=1024) == 0  # too little to hide
+    assert choose_chunks(None, 2, 1024, 1024, 1024 * 1024, 4) == 0
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("shape", [(5, 7), (1, 1)])
+def test_blocking_collectives(pool, size, shape):
+    def run(group):
+        x = values(group.rank, size, *shape)
+        gathered, scattered, total = torch.empty_like(x), torch.empty_like(x[0]), torch.empty_like(x[0])
+        with group.count() as traffic:
+            p2p.run(group, schedules.all_gather, gathered, x[0])
+            p2p.run(group, schedules.reduce_scatter, scattered, x, scale=0.5)
+        p2p.run(group, schedules.all_reduce, total, x[0])
+        return gathered, scattered, total, traffic.bytes_by_op
+
+    xs = torch.stack([values(rank, size, *shape) for rank in range(size)])
+    for rank, (gathered, scattered, total, nbytes) in enumerate(pool(size).run(run)):
+        assert_close((gathered, scattered, total), (xs[:, 0], xs[:, rank].sum(0) / 2, xs[:, 0].sum(0)))
+        assert nbytes == dict.fromkeys(["all_gather", "reduce_scatter"], (size - 1) * xs[0, 0].nbytes)
+
+
+def test_the_copier_runs_while_a_matmul_does(pool):
+    """The first matmul does not end until the peer's rows have landed, so taking turns would never finish."""
+
+    def run(group):
+        shard, weight = torch.full((4, 3), group.rank + 1.0), torch.ones(3, 2)
+        gathered, out, real_mm, started = torch.zeros(2, 4, 3), torch.zeros(2, 4, 2), torch.mm, threading.Event()
+        real_memmove = ctypes.memmove
+
+        def memmove(*args):
+            assert started.wait(PATIENCE)
+            real_memmove(*args)
+
+        def mm(*args, **kwargs):
+            started.set()
+            deadline = time.monotonic() + PATIENCE
+            while not gathered[1 - group.rank].all():
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
+            real_mm(*args, **kwargs)
+
+        with mock.patch("torch.mm", mm), mock.patch("ctypes.memmove", memmove):
+            p2p.run(group, schedules.gather_and_multiply, [out], gathered, shard, [weight], p2p.split(4, 2))
+        return out[:, 0, 0].tolist()
+
+    assert pool(2).run(run) == [[3, 6], [3, 6]]
+
+
+def test_a_waiting_stream_does_not_hold_up_the_others(pool):
+    def schedule(dev, out):
+        (peer,) = dev.peers()
+        first, second = dev.next_compute_stream(), dev.next_compute_stream()
+        box = dev.symmetric([1], torch.float32)
+        dev.copier.wait(peer, second)  # the peer's first signal
+        first.wait(peer, second)  # its second. Both are enqueued before we have sent any.
+        first.pull(out, box.on(peer))
+        second.signal(peer)
+        second.copy(box.local, torch.tensor([dev.rank + 1.0]))
+        second.signal(peer)
+        dev.join()
+        dev.main.barrier()
+
+    def run(group):
+        out = torch.zeros(1)
+        p2p.run(group, schedule, out)
+        return out.item()
+
+    assert pool(2).run(run) == [2, 1]
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_data_written_before_a_signal_is_never_read_stale(pool, slow):
+    """Also: a signal sent at once after the first allocation is not lost on a rank that is late."""
+
+    def schedule(dev, counters, seen):
+        (peer,) = dev.peers()
+        box = dev.symmetric([1], torch.int64)
+        for counter, slot in zip(counters, seen, strict=True):
+            dev.main.copy(box.local, counter)
+            dev.main.signal(peer)
+            dev.copier.wait(peer, dev.main)
+            dev.copier.pull(slot, box.on(peer))
+            dev.copier.signal(peer)
+            dev.main.wait(peer, dev.copier)
+
+    def run(world):
+        group = minitp.init(world.process_group)  # it has no workspace yet
+        seen, real_serve = torch.zeros(500, 1, dtype=torch.int64), p2p.cpu._engines.Engines.serve
+
+        def serve_late(*args):
+            time.sleep(0.2 * (group.rank == slow))
+            real_serve(*args)
+
+        with mock.patch.object(p2p.cpu._engines.Engines, "serve", serve_late):
+            p2p.run(group, schedule, torch.arange(500)[:, None] + 1000 * group.rank, seen)
+        return seen.flatten().tolist()
+
+    assert pool(2).run(run) == [list(range(1000, 1500)), list(range(500))]
+
+
+def unconsumed(dev):
+    dev.main.signal(dev.peers()[0])
+
+
+def consuming(dev):
+    unconsumed(dev)
+    dev.main.wait(dev.peers()[0], dev.main)
+
+
+def test_a_left_over_signal_is_an_error_and_releases_no_wait(pool):
+    with pytest.raises(minitp.RankError, match="an earlier schedule never waited for"):
+        pool(2).run(lambda group: (p2p.run(group, unconsumed), p2p.run(group, consuming)))
+    assert pool(2).run(p2p.run, consuming) == [None, None]
+
+
+def remote(dev):
+    return dev.symmetric([4, 4], torch.float32).on(1 - dev.rank)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        (lambda dev: dev.main.pull(torch.empty(4, 3), remote(dev)), r"cannot put float32\[4, 4\] into float32\[4, 3\]"),
+        (lambda dev: dev.main.pull(torch.empty(4, 2), remote(dev)[:, :2]), "slice rows, not columns"),
+        (lambda dev: dev.main.pull(torch.empty(1, 4), remote(dev)[[0]]), "integers and slices only"),
+        (lambda dev: dev.main.pull(torch.empty(4), torch.empty(4)), "a peer's memory"),
+        (lambda dev: dev.main.copy(torch.empty(4, 4), remote(dev)), "with pull"),
+        (lambda dev: dev.main.signal(dev.rank), "is not a peer"),
+        (lambda dev: dev.main.matmul(torch.empty(2, 2), torch.empty(2, 3), torch.empty(3, 4)), "matmul cannot put"),
+        (lambda dev: dev.symmetric([4 + dev.rank], torch.float32), r"rank 1: dev.symmetric\(\[5\]"),
+        (lambda dev: dev.copier.copy(torch.empty(1).expand(3), torch.ones(3)), "single memory location"),
+    ],
+)
+def test_mistakes_in_a_schedule_are_named(pool, schedule, message):
+    with pytest.raises(minitp.RankError, match=message):
+        pool(2).run(p2p.run, schedule)

@@ -1,0 +1,57 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from minitp.profiling import _timing
+from minitp.profiling._timing import BLOCKING, FLOOR
+
+
+def test_rounds_are_interleaved_and_paced_by_their_own_floor(pool):
+    """With scripted times, so that the arithmetic can be checked."""
+
+    def run(group):
+        log, script = [], {FLOOR: [1.0, 2.0, 4.0], BLOCKING: [3.0, 6.0, 12.0], "async": [2.0, 3.0, 5.0]}
+
+        def variant(name):
+            return lambda: (name, group.all_gather(torch.zeros(25 * (name != FLOOR))))[0]
+
+        def scripted(group, call):
+            bandwidth, group.link_bandwidth = group.link_bandwidth, None
+            log.append((call(), bandwidth))
+            group.link_bandwidth = bandwidth
+            return script[log[-1][0]].pop(0)
+
+        with mock.patch.object(_timing, "slowest_rank", scripted):
+            record = _timing.compare(group, {name: variant(name) for name in script}, transfer_ratio=2.0, seconds=0)
+        return record, [entry for entry in log if entry[0] != FLOOR], group.link_bandwidth
+
+    record, log, bandwidth_after = pool(2).run(run)[0]
+    assert log == [("async", 50), (BLOCKING, 50), (BLOCKING, 25), ("async", 25), ("async", 12.5), (BLOCKING, 12.5)]
+    assert (record["kind"], record["transfer_ms"], bandwidth_after) == ("measured on a paced link", 4000, None)
+    assert record["results"]["async"] == {
+        "median_ms": 3000,
+        "q1_ms": 2500,
+        "q3_ms": 4000,
+        "over_floor": 1.5,
+        "overlap_efficiency": pytest.approx(0.75),
+        "bytes": 100,
+        "calls": {"all_gather": 1},
+    }
+
+
+def test_the_floor_does_all_of_the_matmuls(pool):
+    def run(group):
+        from torch.utils.flop_counter import FlopCounterMode
+
+        from minitp.profiling._bench import _model
+
+        flops, variants = [], _model(group, backward=True, seq=16)
+        for name in (FLOOR, BLOCKING):
+            with FlopCounterMode(display=False) as counter:
+                variants[name]()
+            flops.append(counter.get_total_flops())
+        return flops
+
+    floor, blocking = pool(2).run(run)[0]
+    assert floor == blocking > 0

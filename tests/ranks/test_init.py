@@ -1,0 +1,110 @@
+"""Groups in processes that minitp did not start."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import warnings
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import minitp
+from tests.helpers import values
+
+SCRIPT = """
+import json, torch, minitp
+group = minitp.init()
+(y,) = minitp.all_gather_matmul(torch.full((2, 3), group.rank + 1.0), [torch.ones(3, 1)], group, chunks=2)
+print(json.dumps([group.rank, group.size, y.flatten().tolist()]))
+"""
+
+
+def test_init_reads_torchruns_environment():
+    # torchrun's own store listens on every interface, so this plays its part on loopback.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, None, True, timedelta(seconds=120), False, master_listen_fd=listener.detach()
+    )
+    common = {
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-W", "error", "-c", SCRIPT],
+            env=os.environ | common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(2)
+    ]
+    try:
+        printed = [json.loads(process.communicate(timeout=200)[0].splitlines()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert printed == [[rank, 2, [3, 3, 6, 6]] for rank in range(2)]
+    assert [process.returncode for process in processes] == [0, 0]
+
+
+def test_init_takes_a_slice_of_a_device_mesh(pool):
+    def run(world):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "dp"))  # tp joins ranks 0 and 2, and 1 and 3
+        group = minitp.init(mesh["tp"].get_group())
+        x = torch.full((1, 1), float(world.rank))
+        (gathered,) = minitp.all_gather_matmul(x, [torch.ones(1, 1)], group, chunks=1)
+        return group.rank, gathered.flatten().tolist(), group.shift(x)().item(), group.broadcast(x, 1).item()
+
+    assert pool(4).run(run) == [(0, [0, 2], 2, 2), (0, [1, 3], 3, 3), (1, [0, 2], 0, 2), (1, [1, 3], 1, 3)]
+
+
+def on_separate_hosts(world, **options):
+    with mock.patch("socket.gethostname", return_value=f"host {world.rank // 2}"):
+        return minitp.init(world.process_group, **options)
+
+
+def test_across_hosts_the_ops_fall_back_to_the_ring_and_say_so(pool):
+    def run(world):
+        group = on_separate_hosts(world)
+        with warnings.catch_warnings(record=True) as said, group.count() as traffic:
+            warnings.simplefilter("always")
+            (y,) = minitp.all_gather_matmul(values(group.rank, 2, 5), [values(9, 5, 4)], group)
+        return y, traffic.calls, [str(warning.message) for warning in said]
+
+    results = pool(3).run(run)
+    assert "several hosts" in results[0][2][0]
+    for y, calls, _ in results:
+        assert_close(y, torch.cat([values(rank, 2, 5) for rank in range(3)]) @ values(9, 5, 4))
+        assert calls == {"shift": 2}
+
+
+def test_across_hosts_disagreement_and_absence_are_still_named(pool):
+    with pytest.raises(minitp.RankError, match=r"rank 2: all_reduce\(float32\[3\]"):
+        pool(3).run(lambda world: on_separate_hosts(world).all_reduce(torch.ones(1 + world.rank)))
+
+    def run(world):
+        group = on_separate_hosts(world, timeout=3)
+        if group.rank != 1:
+            group.barrier()
+
+    with pytest.raises(minitp.RankError, match=r"rank 1 did not reach barrier\(\) within 3 s"):
+        pool(3).run(run)
+
+
+def test_alone_it_is_a_group_of_one(alone):
+    assert (alone.rank, alone.size, alone.device.type, alone.process_group) == (0, 1, "cpu", None)
+    with pytest.raises(TypeError, match="DeviceMesh"):
+        minitp.init(2)

@@ -1,0 +1,204 @@
+import importlib.util
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import minitp
+from minitp.ranks import _devices
+from tests.helpers import is_running, python
+
+
+def pid(group):
+    return os.getpid()
+
+
+def sum_of_ranks(group):
+    return group.all_reduce(torch.tensor(group.rank)).item()
+
+
+def test_the_same_processes_serve_every_run(pool):
+    first = pool(3).run(pid)
+    assert len({os.getpid(), *first}) == 4
+    assert pool(3).run(pid) == first
+    assert pool(3).run(lambda group, a, b: (group.rank, group.size, a + b), 1, b=2) == [(r, 3, 3) for r in range(3)]
+
+
+def test_eight_ranks_run_a_fused_op_and_are_gone_after_close():
+    def run(group):
+        x = torch.full((3, 2), float(group.rank))
+        return os.getpid(), minitp.all_gather_matmul(x, [torch.ones(2, 1)], group, chunks=2)[0].flatten().tolist()
+
+    with minitp.launch(8, device="cpu") as ranks:
+        pids, results = zip(*ranks.run(run), strict=True)
+    assert all(result == [2.0 * (row // 3) for row in range(24)] for result in results)
+    assert not any(map(is_running, pids))
+    with pytest.raises(RuntimeError, match="closed"):
+        ranks.run(pid)
+
+
+def test_prints_come_back_in_rank_order(pool, capsys):
+    def run(group):
+        for line in range(3):
+            time.sleep(0.02 * (group.size - group.rank))
+            print(f"{group.rank}.{line} é")
+        os.write(2, f"native {group.rank}\n".encode())
+
+    pool(3).run(run)
+    printed = capsys.readouterr()
+    assert printed.out.splitlines() == [f"{rank}.{line} é" for rank in range(3) for line in range(3)]
+    assert printed.err.splitlines() == ["native 0", "native 1", "native 2"]
+
+
+def test_the_rank_that_raised_is_named_and_not_those_it_stranded(pool, capsys):
+    def run(group):
+        print("before", group.rank)
+        if group.rank == 2:
+            raise KeyError("the cause")
+        group.barrier()
+
+    before = pool(3).run(pid)
+    with pytest.raises(minitp.RankError, match=r"^rank 2 failed: Traceback") as caught:
+        pool(3).run(run)
+    assert 'raise KeyError("the cause")' in str(caught.value)
+    assert "rank 0" not in str(caught.value)
+    assert capsys.readouterr().out == "before 0\nbefore 1\nbefore 2\n"
+    assert pool(3).run(sum_of_ranks) == [3, 3, 3]
+    assert pool(3).run(pid) == before  # a typo does not cost a restart
+
+
+def test_one_error_on_all_ranks_is_shown_once(pool):
+    with pytest.raises(minitp.RankError, match=r"^ranks 0, 1 failed") as caught:
+        pool(2).run(lambda group: 1 / 0)
+    assert str(caught.value).count("ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize(
+    ("fail", "others", "message"),
+    [
+        (lambda: os._exit(7), lambda group: group.barrier(), "rank 1 failed: its process exited with code 7"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), lambda group: time.sleep(3600), "rank 1 failed: .* signal 9"),
+        (lambda: sys.exit("bye"), lambda group: dist.barrier(), r"rank 1 failed(.|\n)*bye(.|\n)*rank 0 did not return"),
+    ],
+)
+def test_a_failure_ends_the_run_whatever_the_others_are_doing(fail, others, message):
+    with minitp.launch(2, device="cpu", timeout=3600) as ranks:  # only noticing the failure can end these runs
+        before = ranks.run(pid)
+        with pytest.raises(minitp.RankError, match=message):
+            ranks.run(lambda group: fail() if group.rank == 1 else others(group))
+        assert ranks.run(sum_of_ranks) == [1, 1]
+        assert not any(map(is_running, before))
+
+
+def test_a_rank_that_keeps_the_others_waiting_is_named_at_the_time_out():
+    def skip_barrier(dev):
+        if dev.rank == 0:
+            dev.main.wait(1, dev.main)
+
+    with minitp.launch(2, device="cpu", timeout=3) as ranks:
+        with pytest.raises(minitp.RankError, match=r"rank 1 did not reach a signal in skip_barrier within 3 s"):
+            ranks.run(minitp.p2p.run, skip_barrier)
+        with pytest.raises(minitp.RankError, match=r"(?s)rank 0 failed.*Timed out.*rank 1 had already returned"):
+            ranks.run(lambda group: None if group.rank else dist.barrier())
+        with pytest.raises(minitp.RankError, match=r"rank 1 did not reach barrier\(\) within 3 s"):
+            ranks.run(lambda group: time.sleep(3600) if group.rank else group.barrier())
+
+
+def test_a_rank_killed_between_runs_is_replaced():
+    with minitp.launch(1, device="cpu") as ranks:
+        (before,) = ranks.run(pid)
+        os.kill(before, signal.SIGKILL)
+        os.waitid(os.P_PID, before, os.WEXITED | os.WNOWAIT)
+        assert ranks.run(pid) != [before]
+
+
+def test_what_cannot_travel_is_named(pool):
+    lock = threading.Lock()
+
+    def helper():
+        return lock
+
+    with pytest.raises(TypeError, match=r"`lock` \(a lock\), used by `helper`"):
+        pool(1).run(lambda group: helper())
+    with pytest.raises(TypeError, match="argument 2"):
+        pool(1).run(lambda group, a, b: None, 1, lock)
+    with pytest.raises(minitp.RankError, match="cannot send the returned Llama back"):
+        pool(1).run(lambda group: minitp.load_model("builtin", group))
+    with pytest.raises(TypeError, match="takes the function itself"):
+        pool(1).run(3)
+
+
+def test_a_small_view_travels_without_its_storage(pool):
+    row = torch.arange(4e6).view(2000, 2000)[7]
+    nbytes, returned = pool(1).run(lambda group: (row.untyped_storage().nbytes(), row))[0]
+    assert nbytes == 8000
+    assert torch.equal(returned, row)
+
+
+def test_a_module_loaded_by_path_can_be_run(pool, tmp_path, monkeypatch):
+    (tmp_path / "answer.py").write_text("def run(group):\n    return 40 + group.rank\n")
+    spec = importlib.util.spec_from_file_location("answer", tmp_path / "answer.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "answer", module)
+    spec.loader.exec_module(module)
+    assert pool(2).run(module.run) == [40, 41]
+
+
+def test_ranks_listen_on_loopback_only(pool):
+    sockets = [c for rank in pool(2).run(pid) for c in psutil.Process(rank).net_connections("inet")]
+    assert sockets
+    assert {connection.laddr.ip for connection in sockets} <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": 0}, "1 to 8 ranks, not 0"),
+        ({"size": 9}, "1 to 8 ranks, not 9"),
+        ({"size": 2.0}, "not 2.0"),
+        ({"size": 2, "device": "tpu"}, "'tpu'"),
+        ({"size": 2, "link_bandwidth": 0}, "link_bandwidth must be a positive"),
+        ({"size": 2, "link_bandwidth": float("nan")}, "link_bandwidth must be a positive"),
+        ({"size": 2, "timeout": -1}, "timeout must be a positive"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        minitp.launch(**options)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "bandwidth", "chosen", "why"),
+    [
+        (0, None, "cpu", "found 0 GPUs"),
+        (1, None, "cpu", "found 1 GPU,"),
+        (2, None, "cuda", "a GPU for each"),
+        (2, 1e6, "cpu", "paces"),
+    ],
+)
+def test_auto_says_which_and_why(monkeypatch, capsys, gpus, bandwidth, chosen, why):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert _devices.choose_device(2, "auto", bandwidth, 60).type == chosen
+    assert why in "".join(capsys.readouterr())
+
+
+def test_too_few_gpus_and_native_windows_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(ValueError, match="2 ranks need a GPU each, but there are 1"):
+        minitp.launch(2, device="cuda")
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(RuntimeError, match="WSL"):
+        minitp.launch(2)
+
+
+def test_importing_is_silent_and_needs_neither_cuda_nor_jupyter():
+    heavy = "{'IPython', 'matplotlib', 'huggingface_hub', 'transformers'}"
+    script = f"import sys, minitp, torch; print(torch.cuda.is_initialized(), {heavy} & set(sys.modules))"
+    done = python("-W", "error", "-c", script)
+    assert (done.stdout, done.stderr) == ("False set()\n", "")

@@ -1,0 +1,65 @@
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+import minitp
+from tests.helpers import PATIENCE, eventually, python
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_bench_prints_json_alone_with_every_number_labelled():
+    done = python("-m", "minitp", "bench", "--quick", "--json")
+    assert done.returncode == 0, done.stderr
+    cases = json.loads(done.stdout)["cases"]
+    assert {case["name"] for case in cases} == {
+        "all_gather_matmul",
+        "matmul_reduce_scatter",
+        "forward",
+        "forward + backward",
+    }
+    for case in cases:
+        results = case["results"]
+        assert case["kind"] == ("measured on a paced link" if case["link_bandwidth"] else "measured")
+        assert case["hardware"]
+        assert results["no communication"]["bytes"] == 0
+        assert len({results[name]["bytes"] for name in ("sequence", "p2p, blocking", "ring", "async")}) == 1
+        assert not {"gather_and_multiply", "multiply_and_scatter"} & results["p2p, blocking"]["calls"].keys()
+        assert all(0 < result["q1_ms"] <= result["median_ms"] <= result["q3_ms"] for result in results.values())
+    assert cases[0]["results"]["async"]["bytes"] == 1024 * 1024 * 4
+    assert cases[-1]["results"].keys() >= set(minitp.STAGES)
+
+
+@pytest.mark.parametrize(("args", "message"), [(["bench", "--ranks", "99"], "99"), (["lab"], "00_tour.ipynb")])
+def test_a_mistake_gets_a_message_and_no_traceback(tmp_path, args, message):
+    done = python("-m", "minitp", *args, cwd=tmp_path)
+    assert (done.returncode != 0, done.stdout) == (True, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_lab_serves_the_tour_on_loopback(tmp_path):
+    command = [sys.executable, "-m", "minitp", "lab", "--no-browser", "--port=0"]
+    environment = os.environ | {"JUPYTER_RUNTIME_DIR": str(tmp_path), "JUPYTER_CONFIG_DIR": str(tmp_path)}
+    server = subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.DEVNULL)
+
+    def listening():
+        return [c.laddr for c in psutil.Process(server.pid).net_connections("inet") if c.status == psutil.CONN_LISTEN]
+
+    try:
+        eventually(lambda: listening() and any(path.stat().st_size for path in tmp_path.glob("jpserver-*.json")))
+        (address,) = listening()
+        assert address.ip == "127.0.0.1"
+        token = json.loads(next(tmp_path.glob("jpserver-*.json")).read_text())["token"]
+        url = f"http://127.0.0.1:{address.port}/api/contents/notebooks/00_tour.ipynb?content=0&token={token}"
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as reply:
+            assert json.load(reply)["type"] == "notebook"
+    finally:
+        server.kill()
+        server.wait()

@@ -1,6 +1,6 @@
 """minitp: from naive tensor parallelism to async-TP, small enough to read."""
 
-from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, save_model
+from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, load_tokenizer, save_model
 from .profiling import Trace, profile
 from .ranks import Group, RankError, init, launch
 from .stages import STAGES, all_gather_matmul, matmul_reduce_scatter
@@ -20,6 +20,7 @@ __all__ = [
     "init",
     "launch",
     "load_model",
+    "load_tokenizer",
     "matmul_reduce_scatter",
     "profile",
     "save_model",

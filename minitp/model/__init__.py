@@ -1,7 +1,15 @@
 """One Llama that runs on every stage."""
 
-from ._checkpoints import load_model, save_model
+from ._checkpoints import load_model, load_tokenizer, save_model
 from ._generation import generate
 from ._unsplit import clip_grad_norm_, full_gradients, full_state_dict
 
-__all__ = ["clip_grad_norm_", "full_gradients", "full_state_dict", "generate", "load_model", "save_model"]
+__all__ = [
+    "clip_grad_norm_",
+    "full_gradients",
+    "full_state_dict",
+    "generate",
+    "load_model",
+    "load_tokenizer",
+    "save_model",
+]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from ..ranks import Group
@@ -56,6 +57,16 @@ def load_model(
         _check_tensors(stored, model, config, files.name)
         dtype = dtype or config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()]
         return _fill(model, ((shard, _read(stored[shard.name], shard)) for shard in shards(model)), dtype)
+
+
+def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
+    """The checkpoint's tokenizer.json. Like `load_model`, it needs no network once the file is cached."""
+    path = Files(folder_or_hub_id).find("tokenizer.json")
+    text = json.dumps(read_json(path))
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(f"{path} is not a tokenizer: {error}.") from None
 
 
 def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:

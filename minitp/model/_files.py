@@ -46,10 +46,12 @@ class Files:
         return next((Path(path) for path in paths if isinstance(path, str)), None)
 
     def _download(self, names: tuple[str, ...]) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
         for name in names:
             try:
+                # Ask once first: with no network, the download itself would keep trying for half a minute.
+                get_hf_file_metadata(hf_hub_url(self.name, name), timeout=15)
                 return Path(hf_hub_download(self.name, name))
             except errors.RemoteEntryNotFoundError:
                 continue

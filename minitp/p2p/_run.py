@@ -30,7 +30,3 @@ def executor(group: Group) -> CpuExecutor:
             raise RuntimeError(f"schedules cannot run on this group: {reason}.")
         group._executor = CpuExecutor(group)
     return group._executor
-
-
-def workspace_bytes(group: Group) -> int:
-    return 0 if group._executor is None else group._executor.workspace.nbytes

@@ -8,7 +8,7 @@ import os
 import pickle
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from ..p2p._run import workspace_bytes
 from ..ranks import Group, Ranks
 from ..ranks._devices import describe_hardware
 from ..ranks._ledger import Span
@@ -48,17 +47,18 @@ def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warm
 def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span], RankSummary]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop on standard error
     noted: list[Span] = []
+    ledger = group._ledger
     with profiler.profile(profile_memory=True, use_kineto=True) as recording:
         group._agree("profile")  # start together: the profiler takes each rank a different time to start
         for _ in range(2):  # the first marker is slow
             with profiler.record_function(_MARKER):
                 began = time.monotonic()
-        group._ledger.spans = noted
+        ledger.spans, ledger.symmetric_bytes, ledger.unseen_frees = noted, 0, []
         try:
             with group.count() as traffic:
                 call()
         finally:
-            group._ledger.spans = None
+            ledger.spans = None
         ended = time.monotonic()
 
     assert recording.kineto_results is not None
@@ -66,16 +66,20 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
     marker = [event for event in events if event.name() == _MARKER][-1]
     origin = marker.start_ns() + marker.duration_ns() // 2
 
+    def when(event: Any) -> float:
+        return began + (event.start_ns() - origin) / 1e9
+
     def span_of(event: Any) -> Span:
-        start = began + (event.start_ns() - origin) / 1e9
-        name = event.name().removeprefix("aten::")
+        start, name = when(event), event.name().removeprefix("aten::")
         return Span(group.rank, "main", "compute", name, start, start + event.duration_ns() / 1e9)
 
     on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())
     operators = [span_of(event) for event in on_this_thread if event.name().startswith("aten::")]
     spans = _one_at_a_time(noted + _not_noted(_outermost(operators), noted))
-    peak = _peak(event.nbytes() for event in events if event.name() == "[memory]")
-    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, workspace_bytes(group))
+    changes = [(when(event), event.nbytes()) for event in events if event.name() == "[memory]"]
+    changes += [(moment, -nbytes) for moment, nbytes in ledger.unseen_frees]
+    peak = max(accumulate((nbytes for _, nbytes in sorted(changes)), initial=0))
+    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, ledger.symmetric_bytes)
     return began, spans, summary
 
 
@@ -110,10 +114,6 @@ def _one_at_a_time(spans: list[Span]) -> list[Span]:
         reached[span.lane] = max(start, span.end)
         trimmed.append(replace(span, start=start, end=reached[span.lane]))
     return trimmed
-
-
-def _peak(changes: Iterable[int]) -> int:
-    return max(accumulate(changes, initial=0))
 
 
 def _merge(group: Group, began: float, spans: list[Span], summary: RankSummary) -> Trace:

@@ -27,7 +27,7 @@ class RankSummary:
     calls: dict[str, int]
     bytes: int  # received
     peak_memory: int  # the most that the call's own tensors held at once
-    workspace: int  # symmetric memory, which outlives the call
+    workspace: int  # the symmetric memory that its largest op needed
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,13 @@
 """A rank's books: what it sent for, and when each of its streams was busy."""
 
+import threading
+import time
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
+
+from torch import Tensor, UntypedStorage
 
 Activity = Literal["compute", "transfer", "wait"]
 
@@ -40,6 +45,21 @@ class Ledger:
     rank: int
     counters: list[Traffic] = field(default_factory=list)  # one for each open `with group.count()`
     spans: list[Span] | None = None  # a list only while a profile runs
+    symmetric_bytes: int = 0  # the most that one schedule has asked for
+    unseen_frees: list[tuple[float, int]] = field(default_factory=list)  # (when, bytes); see `lend`
+    _lent: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
+
+    def lend(self, *tensors: Tensor) -> None:
+        """These go to gloo. If one of its threads is the last to let go, torch.profiler does not see the free."""
+        if self.spans is not None:
+            for storage in (tensor.untyped_storage() for tensor in tensors):
+                if storage not in self._lent:
+                    self._lent.add(storage)
+                    weakref.finalize(storage, self._freed, threading.get_ident(), storage.nbytes())
+
+    def _freed(self, profiled_thread: int, nbytes: int) -> None:
+        if threading.get_ident() != profiled_thread:
+            self.unseen_frees.append((time.monotonic(), nbytes))
 
     def count(self, op: str, nbytes: int) -> None:
         for traffic in self.counters:

@@ -89,6 +89,7 @@ class Group:
                 return self._stack(mine).flatten()[: x.numel()].view(x.shape)
             total = x.clone(memory_format=torch.contiguous_format)
             if self._has_to_move(x):
+                self._ledger.lend(total)
                 dist.all_reduce(total, _REDUCTIONS[op], group=self.process_group)
             return total
 
@@ -100,6 +101,7 @@ class Group:
         self._agree(f"broadcast({describe(x)}, source={source})")
         with self._blocking("broadcast", 0 if self.rank == source else x.nbytes):
             if self._has_to_move(x):
+                self._ledger.lend(out)
                 dist.broadcast(out, group=self.process_group, group_src=source)
         return out
 
@@ -118,11 +120,13 @@ class Group:
         self._agree(f"shift({describe(x)}, by={by})")
         if by and self._has_to_move(x):
             received, nbytes = torch.empty_like(x), x.nbytes
-            start, due = self._link.book(nbytes, time.monotonic())
+            posted = time.monotonic()
+            start, due = self._link.book(nbytes, posted)
             send = dist.P2POp(dist.isend, x, group=self.process_group, group_peer=(self.rank + by) % self.size)
             recv = dist.P2POp(dist.irecv, received, group=self.process_group, group_peer=(self.rank - by) % self.size)
             requests = dist.batch_isend_irecv([recv, send])
             self._in_flight = [*filter(None, self._in_flight), requests]
+            self._ledger.note("main", "wait", "isend, irecv", posted, time.monotonic())
         else:
             received, nbytes, requests = x.clone(), 0, []
         self._ledger.count("shift", nbytes)
@@ -158,7 +162,9 @@ class Group:
         stacked = x.new_empty(self.size, *x.shape)
         if not self._has_to_move(x):
             return stacked.copy_(x)
-        _all_gather(stacked.view(-1), x.contiguous().view(-1), group=self.process_group)
+        x = x.contiguous()
+        self._ledger.lend(stacked, x)
+        _all_gather(stacked.view(-1), x.view(-1), group=self.process_group)
         return stacked
 
     def _deal(self, parts: Tensor) -> Tensor:
@@ -170,6 +176,7 @@ class Group:
         if not self._has_to_move(parts):
             return parts
         dealt = torch.empty_like(parts)
+        self._ledger.lend(dealt, parts)
         dist.all_to_all_single(dealt, parts, group=self.process_group)
         return dealt
 

@@ -7,7 +7,7 @@ import torch
 
 import minitp
 from minitp import p2p
-from minitp.p2p._run import workspace_bytes
+from minitp.p2p._run import executor
 from minitp.p2p.cpu import _workspace
 
 
@@ -21,7 +21,7 @@ def test_it_is_reused_and_follows_the_largest_op(pool):
         gc.collect()
         for rows in [10, 1000, 10, 5000, 10, *[5000] * 20]:
             gather(group, rows)
-            sizes.append(workspace_bytes(group) / 2**20)
+            sizes.append(executor(group).workspace.nbytes / 2**20)
             descriptors.append(len(os.listdir("/dev/fd")))
         return sizes, descriptors
 

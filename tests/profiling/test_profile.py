@@ -88,9 +88,7 @@ def test_one_call_profiles_any_function_on_all_ranks(pool, capsys):
     assert tuple(capsys.readouterr()) == ("", "")
     assert (trace.kind, trace.link_bandwidth) == ("measured on a paced link", 20e6)
     assert [(rank.calls, rank.bytes) for rank in trace.ranks] == [({"all_reduce": 1}, 300 * 512 * 4 * 4 // 3)] * 3
-    assert (
-        3 * 300 * 512 * 4 <= trace.peak_memory <= 4 * 300 * 512 * 4
-    )  # y, its sum and the relu, at the most an input too
+    assert trace.peak_memory == 3 * 300 * 512 * 4  # y, its sum and the relu
     assert trace.exposed_communication >= 0.9 * trace.bytes / 20e6
     for rank in range(3):
         assert [span.name for span in named(trace, rank, "main", "compute")].count("matmul") == 1

@@ -55,6 +55,9 @@ class Follow:
     queue: "Queue"
     steps: int  # how many of its steps must be done
 
+    def is_met(self) -> bool:
+        return len(self.queue.ended) >= self.steps
+
 
 Step = Matmul | Copy | Reduce | Transfer | Landing | Send | Receive | Follow
 
@@ -69,6 +72,10 @@ class Queue:
     # engine does not need waking, so the link must not stand idle for that.
     ended: list[float] = field(default_factory=list)
     due: float = 0.0  # of the transfer in flight
+
+    @property
+    def head(self) -> Step:
+        return self.steps[len(self.ended)][1]
 
 
 class Bell:
@@ -93,7 +100,7 @@ class Engines:
     def __init__(self, signals: Signals, link: Link, ledger: Ledger, timeout: float) -> None:
         self._signals, self._link, self._ledger, self._timeout = signals, link, ledger, timeout
         self._began = time.monotonic()
-        self._sleepers: set[Bell] = set()
+        self._sleepers: dict[Bell, list[Follow]] = {}  # and what each would like to be woken for
         self.failure: BaseException | None = None
 
     def serve(self, queues: Sequence[Queue], bell: Bell) -> None:
@@ -110,8 +117,8 @@ class Engines:
 
     def _advance_one(self, pending: Sequence[Queue]) -> bool:
         for queue in pending:
-            ready = queue.ended[-1] if queue.ended else self._began
-            ended = self._try(queue, queue.steps[len(queue.ended)][1], ready)
+            ready = self._ready_since(queue)
+            ended = self._try(queue, queue.head, ready)
             if ended is not None:
                 queue.ended.append(max(ready, ended))
                 self._wake_others()
@@ -123,7 +130,7 @@ class Engines:
         now = time.monotonic()
         match step:
             case Follow(other, steps):
-                return other.ended[steps - 1] if len(other.ended) >= steps else None
+                return other.ended[steps - 1] if step.is_met() else None
             case Receive(peer, channel, number):
                 sent = self._signals.sent_at(peer, channel, number)
                 if sent is None and now > ready + self._timeout:
@@ -156,7 +163,7 @@ class Engines:
 
     def _sleep(self, pending: Sequence[Queue], bell: Bell) -> None:
         """Until a signal comes, a transfer is due, a wait runs out, or the other thread gets further."""
-        self._sleepers.add(bell)
+        self._sleepers[bell] = [queue.head for queue in pending if isinstance(queue.head, Follow)]
         try:
             # The other thread may have moved on just before it could see us asleep, so look once more.
             if self.failure is not None or self._advance_one(pending):
@@ -164,10 +171,10 @@ class Engines:
             poller, wake_at = poll(), time.monotonic() + self._timeout
             poller.register(bell.descriptor, POLLIN)
             for queue in pending:
-                step = queue.steps[len(queue.ended)][1]
+                step = queue.head
                 if isinstance(step, Receive):
                     poller.register(self._signals.descriptor(step.peer, step.channel), POLLIN)
-                    wake_at = min(wake_at, (queue.ended[-1] if queue.ended else self._began) + self._timeout)
+                    wake_at = min(wake_at, self._ready_since(queue) + self._timeout)
                 elif isinstance(step, Landing):
                     wake_at = min(wake_at, queue.due)
             milliseconds = math.floor((wake_at - time.monotonic()) * 1000)
@@ -176,11 +183,15 @@ class Engines:
             elif (bell.descriptor, POLLIN) in poller.poll(milliseconds):
                 os.read(bell.descriptor, 4096)
         finally:
-            self._sleepers.discard(bell)
+            del self._sleepers[bell]
 
     def _wake_others(self) -> None:
-        for bell in list(self._sleepers):
-            bell.ring()
+        for bell, follows in list(self._sleepers.items()):
+            if self.failure is not None or any(follow.is_met() for follow in follows):
+                bell.ring()
+
+    def _ready_since(self, queue: Queue) -> float:
+        return queue.ended[-1] if queue.ended else self._began
 
     def _note(self, queue: Queue, activity: Activity, name: str, start: float, end: float, nbytes: int = 0) -> None:
         self._ledger.note(queue.name, activity, name, start, end, nbytes)

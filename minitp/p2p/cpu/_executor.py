@@ -36,7 +36,7 @@ class CpuExecutor:
         if self._link.bandwidth is None:
             return None
         flops = _matmul_flops(dtype, torch.get_num_threads())
-        return Costs(flops, memory_bandwidth=10e9, link_bandwidth=self._link.bandwidth, piece_overhead=100e-6)
+        return Costs(flops, memory_bandwidth=10e9, link_bandwidth=self._link.bandwidth, piece_overhead=200e-6)
 
     def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         name = name_of(schedule)
@@ -46,6 +46,7 @@ class CpuExecutor:
             with torch.no_grad():
                 schedule(dev, *args, **kwargs)
             self._ledger.count(name, dev.pulled)
+            self._ledger.symmetric_bytes = max(self._ledger.symmetric_bytes, dev._symmetric_bytes)
             self._execute(name, dev.queues)
         except BaseException:
             self._roll_call.give_up()  # peers must not wait for signals that will never come

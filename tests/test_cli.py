@@ -36,7 +36,7 @@ def test_bench_prints_json_alone_with_every_number_labelled():
     assert cases[-1]["results"].keys() >= set(minitp.STAGES)
 
 
-@pytest.mark.parametrize(("args", "message"), [(["bench", "--ranks", "99"], "99"), (["lab"], "00_tour.ipynb")])
+@pytest.mark.parametrize(("args", "message"), [(["bench", "--ranks", "99"], "ranks"), (["lab"], "00_tour.ipynb")])
 def test_a_mistake_gets_a_message_and_no_traceback(tmp_path, args, message):
     done = python("-m", "minitp", *args, cwd=tmp_path)
     assert (done.returncode != 0, done.stdout) == (True, "")

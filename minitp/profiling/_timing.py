@@ -10,6 +10,7 @@ from ._trace import kind_of_number
 
 FLOOR, BLOCKING = "no communication", "sequence"
 _FEWEST_ROUNDS = 3
+_RECENT = 5
 
 Variants = Mapping[str, Callable[[], object]]
 
@@ -18,7 +19,7 @@ def compare(group: Group, variants: Variants, transfer_ratio: float | None, seco
     """Run the variants in turn, round after round, for about `seconds`. Every rank gets the same record.
 
     Each round times FLOOR first. With a `transfer_ratio` it then paces the link so that BLOCKING's bytes take that
-    many times as long, which keeps the ratio true when the machine speeds up or slows down.
+    many times as long as FLOOR's recent median, which keeps the ratio true when the machine speeds up or slows down.
     """
     original, group.link_bandwidth = group.link_bandwidth, None
     try:
@@ -33,7 +34,7 @@ def compare(group: Group, variants: Variants, transfer_ratio: float | None, seco
         while len(samples[FLOOR]) < _FEWEST_ROUNDS or sum(map(sum, samples.values())) < seconds:
             samples[FLOOR].append(slowest_rank(group, variants[FLOOR]))
             if transfer_ratio is not None:
-                paces.append(moved / (transfer_ratio * samples[FLOOR][-1]))
+                paces.append(moved / (transfer_ratio * median(samples[FLOOR][-_RECENT:])))
                 group.link_bandwidth = paces[-1]
             others.append(others.pop(0))  # no variant always runs nearest to the floor
             for name in others:
@@ -59,7 +60,7 @@ def compare(group: Group, variants: Variants, transfer_ratio: float | None, seco
     return {
         "kind": kind_of_number(bandwidth),
         "link_bandwidth": bandwidth,
-        "transfer_ms": None if transfer_ratio is None else 1e3 * transfer_ratio * floor,
+        "transfer_ms": None if bandwidth is None else 1e3 * moved / bandwidth,
         "rounds": len(samples[FLOOR]),
         "results": results,
     }

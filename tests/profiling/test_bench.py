@@ -7,11 +7,11 @@ from minitp.profiling import _timing
 from minitp.profiling._timing import BLOCKING, FLOOR
 
 
-def test_rounds_are_interleaved_and_paced_by_their_own_floor(pool):
+def test_rounds_are_interleaved_and_paced_by_the_recent_floor(pool):
     """With scripted times, so that the arithmetic can be checked."""
 
     def run(group):
-        log, script = [], {FLOOR: [1.0, 2.0, 4.0], BLOCKING: [3.0, 6.0, 12.0], "async": [2.0, 3.0, 5.0]}
+        log, script = [], {FLOOR: [1.0, 4.0, 2.0], BLOCKING: [3.0, 6.0, 12.0], "async": [2.0, 3.0, 5.0]}
 
         def variant(name):
             return lambda: (name, group.all_gather(torch.zeros(25 * (name != FLOOR))))[0]
@@ -27,7 +27,7 @@ def test_rounds_are_interleaved_and_paced_by_their_own_floor(pool):
         return record, [entry for entry in log if entry[0] != FLOOR], group.link_bandwidth
 
     record, log, bandwidth_after = pool(2).run(run)[0]
-    assert log == [("async", 50), (BLOCKING, 50), (BLOCKING, 25), ("async", 25), ("async", 12.5), (BLOCKING, 12.5)]
+    assert log == [("async", 50), (BLOCKING, 50), (BLOCKING, 20), ("async", 20), ("async", 25), (BLOCKING, 25)]
     assert (record["kind"], record["transfer_ms"], bandwidth_after) == ("measured on a paced link", 4000, None)
     assert record["results"]["async"] == {
         "median_ms": 3000,

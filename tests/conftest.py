@@ -1,3 +1,4 @@
+import ctypes.util
 import functools
 import os
 
@@ -54,3 +55,45 @@ def smollm2():
             raise
         pytest.skip(f"{SMOLLM2} is not cached and could not be downloaded: {type(error).__name__}")
     return SMOLLM2
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    """Skips without NVRTC, except in CI."""
+    from minitp.p2p.cuda._nvrtc import nvrtc
+
+    _needs(nvrtc, ImportError)
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    from minitp.p2p.cuda.host._runner import compiler
+
+    _needs(compiler, FileNotFoundError)
+
+
+@pytest.fixture(scope="session")
+def stand_in_folder(nvrtc, compiler, tmp_path_factory):
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("a real CUDA driver is installed, and would take the stand-in's place")
+    return tmp_path_factory.mktemp("stand-in")
+
+
+@pytest.fixture(scope="session")
+def stand_in(stand_in_folder):
+    """stand_in(3, fn, *args) calls fn(group, driver, *args) on three ranks that each have a stand-in GPU."""
+    from tests.stand_in import on_stand_in
+
+    launched = {size: minitp.launch(size, device="cpu") for size in (1, 2, 3)}
+    yield lambda size, fn, *args, **options: launched[size].run(on_stand_in, stand_in_folder, fn, *args, **options)
+    for ranks in launched.values():
+        ranks.close()
+
+
+def _needs(look_up, missing):
+    try:
+        look_up()
+    except missing as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

@@ -9,13 +9,14 @@ import psutil
 import pytest
 
 import minitp
+from minitp.p2p.cuda import KERNELS
 from tests.helpers import PATIENCE, eventually, python
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_bench_prints_json_alone_with_every_number_labelled():
-    done = python("-m", "minitp", "bench", "--quick", "--json")
+    done = python("-m", "minitp", "bench", "--quick", "--device", "cpu", "--json")
     assert done.returncode == 0, done.stderr
     cases = json.loads(done.stdout)["cases"]
     assert {case["name"] for case in cases} == {
@@ -36,7 +37,23 @@ def test_bench_prints_json_alone_with_every_number_labelled():
     assert cases[-1]["results"].keys() >= set(minitp.STAGES)
 
 
-@pytest.mark.parametrize(("args", "message"), [(["bench", "--ranks", "99"], "ranks"), (["lab"], "00_tour.ipynb")])
+@pytest.mark.usefixtures("nvrtc")
+def test_kernels_writes_ptx_and_machine_code(tmp_path):
+    done = python("-m", "minitp", "kernels", "--arch", "sm_80", "--out", tmp_path / "new" / "folder")
+    assert done.returncode == 0, done.stderr
+    for name in KERNELS:
+        assert ".target sm_80" in (tmp_path / "new" / "folder" / f"{name}.ptx").read_text()
+        assert (tmp_path / "new" / "folder" / f"{name}.cubin").read_bytes()[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["bench", "--ranks", "99"], "ranks"),
+        (["lab"], "00_tour.ipynb"),
+        (["kernels", "--arch", "sm_60", "--out", "ptx"], "NVRTC"),
+    ],
+)
 def test_a_mistake_gets_a_message_and_no_traceback(tmp_path, args, message):
     done = python("-m", "minitp", *args, cwd=tmp_path)
     assert (done.returncode != 0, done.stdout) == (True, "")

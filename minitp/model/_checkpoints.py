@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from ..ranks import Group
+from ..ranks._devices import half_dtype, say
 from ..stages import Stage, _resolve
 from ..stages._ops import DTYPES
 from . import _builtin
@@ -36,7 +37,7 @@ def load_model(
     """This rank's shards of a Llama: from a folder, from the Hugging Face hub, or the small seeded "builtin".
 
     `stage` is one of `minitp.STAGES`, or a `Stage` of your own. `dtype` defaults to config.json's, and failing that
-    to the weights' own.
+    to the weights' own; on a GPU without bfloat16, such as a T4, float16 takes its place.
     """
     if not isinstance(group, Group):
         raise TypeError(f"expected a minitp Group, not {group!r}. minitp.init() makes one, also for a single process.")
@@ -55,7 +56,7 @@ def load_model(
     with ExitStack() as open_files:
         stored = _open_tensors(files, open_files)
         _check_tensors(stored, model, config, files.name)
-        dtype = dtype or config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()]
+        dtype = dtype or _native(config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
         return _fill(model, ((shard, _read(stored[shard.name], shard)) for shard in shards(model)), dtype)
 
 
@@ -100,6 +101,16 @@ def _write(folder: Path, tensors: dict[str, Tensor], config: Config) -> None:
         Path(draft, "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         for name in (WEIGHTS, "config.json"):
             Path(draft, name).replace(folder / name)
+
+
+def _native(dtype: torch.dtype, group: Group) -> torch.dtype:
+    if dtype != torch.bfloat16 or half_dtype(group) == dtype:
+        return dtype
+    if group.rank == 0:
+        say(
+            "loading this bfloat16 checkpoint as float16, because the GPU only emulates bfloat16. `dtype` overrides it."
+        )
+    return torch.float16
 
 
 def _fill(model: Llama, slices: Iterator[tuple[Shard, Tensor]], dtype: torch.dtype) -> Llama:

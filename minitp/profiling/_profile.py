@@ -1,13 +1,12 @@
 """Profile a function on every rank.
 
-torch.profiler sees the operators and allocations of the calling thread. It cannot see the copier's thread, the paced
-link or a wait for a peer, so the group notes those itself. A marker puts the two on one clock.
+torch.profiler sees allocations, the operators of the calling thread, and all that a GPU does. It cannot see a CPU
+rank's copier, the paced link or a wait for a peer, so the group notes those itself. A marker puts both on one clock.
 """
 
 import os
 import pickle
 import time
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
@@ -19,6 +18,8 @@ from torch.autograd import profiler
 from ..ranks import Group, Ranks
 from ..ranks._devices import describe_hardware
 from ..ranks._ledger import Span
+from ._cpu_spans import cpu_spans
+from ._gpu_spans import device_events, gpu_spans, mark_lanes
 from ._trace import RankSummary, Trace, kind_of_number
 
 _MARKER = "minitp clock"
@@ -32,8 +33,6 @@ def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warm
     """
     if not isinstance(where, Ranks | Group):
         raise TypeError(f"profile takes launched ranks or a group, and then a function; not a {type(where).__name__}.")
-    if where.device.type != "cpu":
-        raise ValueError("profile records CPU ranks only: on GPUs it would time the launches, and not the kernels.")
     if isinstance(where, Ranks):
         return where.run(profile, fn, *args, warmup=warmup)[0]
     if where._ledger.spans is not None:
@@ -48,7 +47,9 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop on standard error
     noted: list[Span] = []
     ledger = group._ledger
-    with profiler.profile(profile_memory=True, use_kineto=True) as recording:
+    group._settle()
+    device = "cuda" if group.device.type == "cuda" else None
+    with profiler.profile(use_device=device, profile_memory=True, use_kineto=True) as recording:
         group._agree("profile")  # start together: the profiler takes each rank a different time to start
         for _ in range(2):  # the first marker is slow
             with profiler.record_function(_MARKER):
@@ -57,9 +58,11 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
         try:
             with group.count() as traffic:
                 call()
+            group._settle()
         finally:
             ledger.spans = None
         ended = time.monotonic()
+        lanes = mark_lanes(group) if group._on_gpu else []
 
     assert recording.kineto_results is not None
     events = sorted(recording.kineto_results.events(), key=lambda event: (event.start_ns(), -event.duration_ns()))
@@ -69,40 +72,18 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
     def when(event: Any) -> float:
         return began + (event.start_ns() - origin) / 1e9
 
-    def span_of(event: Any) -> Span:
-        start, name = when(event), event.name().removeprefix("aten::")
-        return Span(group.rank, "main", "compute", name, start, start + event.duration_ns() / 1e9)
-
-    on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())
-    operators = [span_of(event) for event in on_this_thread if event.name().startswith("aten::")]
-    spans = _one_at_a_time(noted + _not_noted(_outermost(operators), noted))
-    changes = [(when(event), event.nbytes()) for event in events if event.name() == "[memory]"]
-    changes += [(moment, -nbytes) for moment, nbytes in ledger.unseen_frees]
+    if group._on_gpu:
+        spans = gpu_spans(group.rank, device_events(events, when), lanes)
+        spans += [span for span in noted if span.activity == "transfer" and group._via_host]  # the GPU sees no gloo
+    else:
+        on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())
+        spans = cpu_spans(group.rank, on_this_thread, when, noted)
+    memory = (e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == group.device.type)
+    changes = [(when(event), event.nbytes()) for event in memory]
+    changes += [(moment, -nbytes) for moment, nbytes in ledger.unseen_frees if not group._on_gpu]
     peak = max(accumulate((nbytes for _, nbytes in sorted(changes)), initial=0))
     summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, ledger.symmetric_bytes)
-    return began, spans, summary
-
-
-def _outermost(operators: list[Span]) -> list[Span]:
-    """`matmul`, and not the `mm` inside it as well."""
-    kept: list[Span] = []
-    for span in operators:
-        if not kept or span.start >= kept[-1].end:
-            kept.append(span)
-    return kept
-
-
-def _not_noted(operators: list[Span], noted: list[Span]) -> list[Span]:
-    """Drop those that the group has covered: a stream's matmuls, and the copies inside a collective."""
-    covered = [span for span in noted if span.activity == "compute" or (span.lane, span.activity) == ("main", "wait")]
-    covered.sort(key=lambda span: span.start)
-    starts, reach = [span.start for span in covered], list(accumulate((span.end for span in covered), max))
-
-    def is_covered(moment: float) -> bool:
-        before = bisect_left(starts, moment)
-        return before > 0 and moment <= reach[before - 1]
-
-    return [span for span in operators if not is_covered((span.start + span.end) / 2)]
+    return began, _one_at_a_time(spans), summary
 
 
 def _one_at_a_time(spans: list[Span]) -> list[Span]:
@@ -117,10 +98,10 @@ def _one_at_a_time(spans: list[Span]) -> list[Span]:
 
 
 def _merge(group: Group, began: float, spans: list[Span], summary: RankSummary) -> Trace:
-    mine = torch.frombuffer(bytearray(pickle.dumps((began, spans, summary))), dtype=torch.uint8)
+    mine = torch.frombuffer(bytearray(pickle.dumps((began, spans, summary))), dtype=torch.uint8).to(group.device)
     bandwidth, group.link_bandwidth = group.link_bandwidth, None  # the trace itself is no part of the experiment
     try:
-        records = [pickle.loads(piece.numpy().tobytes()) for piece in group._all_gather_uneven(mine, 0)]
+        records = [pickle.loads(piece.cpu().numpy().tobytes()) for piece in group._all_gather_uneven(mine, 0)]
     finally:
         group.link_bandwidth = bandwidth
 
@@ -130,4 +111,4 @@ def _merge(group: Group, began: float, spans: list[Span], summary: RankSummary) 
         zero = first if group._roll_call.mesh is not None else began  # hosts do not share a clock
         merged += [replace(span, start=max(0.0, span.start - zero), end=max(0.0, span.end - zero)) for span in spans]
         summaries.append(replace(summary, end=began - zero + summary.end))
-    return Trace(merged, summaries, kind_of_number(bandwidth), describe_hardware(group.device), bandwidth)
+    return Trace(merged, summaries, kind_of_number(bandwidth), describe_hardware(group), bandwidth)

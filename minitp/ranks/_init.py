@@ -2,13 +2,12 @@
 
 import atexit
 import os
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from ._backend import Meeting, stop_backend, torchrun_store
 from ._devices import LOOPBACK, choose_device
-from ._mesh import START_UP_TIMEOUT
 from .group import Group
 
 
@@ -35,13 +34,13 @@ def init(
             device = "cuda" if "nccl" in dist.get_backend_config(process_group) else "cpu"
         chosen = choose_device(1, device, link_bandwidth, timeout)
     elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        size = int(os.environ["WORLD_SIZE"])
-        on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        chosen = choose_device(on_this_host, device, link_bandwidth, timeout)
-        if on_this_host == size:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        meeting = Meeting(torchrun_store, rank, size, int(os.environ.get("LOCAL_RANK", 0)), timeout)
+        chosen = choose_device(size, device, link_bandwidth, timeout, lambda: meeting.distinct_gpus)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == size:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
-        process_group = start_backend(chosen, int(os.environ.get("LOCAL_RANK", 0)), timeout)
+        process_group = meeting.start_backend(on_gpus=chosen.type == "cuda")
         atexit.register(stop_backend)
     else:
         chosen = choose_device(1, device, link_bandwidth, timeout)
@@ -51,28 +50,3 @@ def init(
     group = Group(process_group, chosen, timeout)
     group.link_bandwidth = link_bandwidth
     return group
-
-
-def start_backend(
-    device: torch.device, gpu: int, timeout: float, store: dist.Store | None = None, rank: int = -1, size: int = -1
-) -> dist.ProcessGroup:
-    """Start gloo or NCCL. Without a store, the rank and size come from torchrun's environment."""
-    if device.type == "cuda":
-        torch.cuda.set_device(gpu)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=max(timeout, START_UP_TIMEOUT)),
-        device_id=torch.device("cuda", gpu) if device.type == "cuda" else None,
-    )
-    world = dist.group.WORLD
-    assert world is not None
-    world.set_timeout(timedelta(seconds=timeout))
-    return world
-
-
-def stop_backend() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

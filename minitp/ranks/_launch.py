@@ -17,7 +17,7 @@ import torch
 from ._devices import choose_device, cores
 from ._errors import RankError, by_text, name_ranks
 from ._link import check_bandwidth
-from ._messages import Connect, Reply, Run
+from ._messages import Connect, Leave, Reply, Run
 from ._process import Worker
 from ._shipping import cell_sources, name_cells, pack_call
 
@@ -25,14 +25,14 @@ T = TypeVar("T")
 
 MOST_RANKS = 8
 _START_TIMEOUT = 300.0  # eight cold imports of torch on a slow disk
-_RECONNECT_TIMEOUT = 10.0
+_RECONNECT_TIMEOUT = _LEAVE_TIMEOUT = 10.0
 _GRACE = 1.5  # after one rank fails, the others get this long to return before they are stopped
 
 
 def launch(size: int, device: str = "auto", link_bandwidth: float | None = None, timeout: float = 60) -> "Ranks":
     """Start `size` processes that stay alive until `close()`, or the end of a `with` block.
 
-    device          "cpu", "cuda" (a GPU per rank), or "auto": GPUs if there are enough, and it says which and why
+    device          "cpu", "cuda", or "auto": GPUs if there is one for each rank, and it says which and why
     link_bandwidth  the bytes per second that each CPU rank may receive; None for no limit
     timeout         the seconds that a rank may wait for another
     """
@@ -93,7 +93,13 @@ class Ranks:
     def close(self) -> None:
         """End the processes."""
         self._closed = True
-        self._stop()
+        try:
+            if self._in_step and self._workers and all(worker.is_alive() for worker in self._workers):
+                for worker in self._workers:
+                    worker.send(Leave())
+                self._replies(deadline=time.monotonic() + _LEAVE_TIMEOUT)
+        finally:
+            self._stop()
 
     def __enter__(self) -> "Ranks":
         return self

@@ -24,6 +24,10 @@ class Run:
     folder: str
 
 
+class Leave:
+    """Let go of what is shared with the other ranks. The process is about to be ended."""
+
+
 @dataclass
 class Reply:
     result: bytes = b""

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from ._devices import LOOPBACK
-from ._messages import Connect, Reply, Run
+from ._messages import Connect, Leave, Reply, Run
 
 _BOOT = """import sys
 _, descriptor, parent, folder, *sys.path = sys.argv
@@ -69,7 +69,7 @@ class Worker:
             )
         self.connection = Connection(ours.detach())
 
-    def send(self, request: Connect | Run) -> None:
+    def send(self, request: Connect | Run | Leave) -> None:
         try:
             self.connection.send(request)
         except OSError:  # dead or frozen: `reply` will report it

@@ -14,7 +14,7 @@ _RETURNED = "returned without making this call"
 
 class RollCall:
     def __init__(self, process_group: dist.ProcessGroup | None, ledger: Ledger, timeout: float) -> None:
-        self._ledger = ledger
+        self._ledger, self.timeout = ledger, timeout
         self.mesh: Mesh | None  # None when the ranks are on several hosts
         self._post: Mesh | StorePost
         self.in_step = True  # False once the ranks can no longer be sure that they are at the same call
@@ -27,6 +27,13 @@ class RollCall:
 
     def agree(self, call: str, vote: int = 0) -> list[int]:
         """Wait until every rank has named its call, and raise on all if they differ. Returns each rank's vote."""
+        return [int(number) for number in self._exchange(call, str(vote))]
+
+    def share(self, call: str, text: str) -> list[str]:
+        """Like `agree`, with a short text from each rank."""
+        return [bytes.fromhex(word).decode() for word in self._exchange(call, text.encode().hex())]
+
+    def _exchange(self, call: str, vote: str) -> tuple[str, ...]:
         if not self.in_step:
             raise RankError("this group cannot communicate after its earlier failure. Start a new run.")
         start, mine = time.monotonic(), f"{vote} {call}"
@@ -44,7 +51,7 @@ class RollCall:
                 self.give_up()
             lines = "".join(f"\n  {who}: {text}" for who, text in by_text(dict(enumerate(calls))))
             raise RankError(f"the ranks disagree. All must make the same call, with the same shape and dtype:{lines}")
-        return [int(number) for number in votes]
+        return votes
 
     def sign_off(self) -> None:
         """Say that this rank's function has returned, so that a peer which still expects it need not time out."""

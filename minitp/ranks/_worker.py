@@ -15,9 +15,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from ._backend import Meeting, stop_backend
 from ._errors import PeerLost
-from ._init import start_backend, stop_backend
-from ._messages import Connect, Reply, Run
+from ._messages import Connect, Leave, Reply, Run
 from ._shipping import EditWatcher, adopt_cell_sources, pack
 from .group import Group
 
@@ -33,6 +33,9 @@ def main(descriptor: int, parent: int, folder: str) -> NoReturn:
             if isinstance(request, Connect):
                 group, is_first_run = _connect(request), True
                 connection.send(Reply())
+            elif isinstance(request, Leave):
+                _leave(group, is_first_run)
+                connection.send(Reply())
             else:
                 connection.send(_run(request, group, is_first_run, edits))
                 is_first_run = False
@@ -42,10 +45,21 @@ def main(descriptor: int, parent: int, folder: str) -> NoReturn:
 def _connect(request: Connect) -> Group:
     stop_backend()
     torch.set_num_threads(request.threads)
-    device = torch.device("cuda", request.rank) if request.device == "cuda" else torch.device("cpu")
     store = dist.FileStore(request.store_path, request.size)
-    process_group = start_backend(device, request.rank, request.timeout, store, request.rank, request.size)
+    meeting = Meeting(lambda _: store, request.rank, request.size, request.rank, request.timeout)
+    process_group = meeting.start_backend(on_gpus=request.device == "cuda")
+    device = torch.device("cuda", meeting.gpu) if request.device == "cuda" else torch.device("cpu")
     return Group(process_group, device, request.timeout)
+
+
+def _leave(group: Group, is_first_run: bool) -> None:
+    """Unmap GPU memory before its owner frees it. CPU ranks hold nothing that needs an order."""
+    if group._on_gpu:
+        if not is_first_run:
+            group._roll_call.sign_on()
+        if group._executor is not None:
+            group._executor.close()
+        stop_backend()
 
 
 def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> Reply:
@@ -62,11 +76,14 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         result = fn(group, *args, **kwargs)
         if roll_call.in_step:
             roll_call.sign_off()
+            group._settle()  # so that a fault on the GPU is this run's error, and not the next one's
         return Reply(_pack_result(result), in_step=roll_call.in_step)
     except BaseException as error:
         roll_call.give_up()
         below_this_frame = error.__traceback__.tb_next if error.__traceback__ else None
         text = "".join(traceback.format_exception(type(error), error, below_this_frame))
+        if group._executor is not None and (cause := group._executor.failure()):
+            text += f"The cause: {cause}"  # CUDA itself says only "unspecified launch failure"
         return Reply(error=text, knock_on=isinstance(error, PeerLost), in_step=False)
     finally:
         edits.note_imports()

@@ -39,6 +39,10 @@ class Group:
         self._roll_call = RollCall(process_group, self._ledger, timeout)
         self._in_flight: list[list[dist.Work]] = []  # the backend abandons a transfer that nothing refers to
         self._executor: Any = None  # the P2P layer's, made at first use
+        self._no_p2p: str | None = None  # why there can be no executor, once that is known
+        self._on_gpu = device.type == "cuda"
+        # NCCL refuses ranks that share a GPU. They use gloo, which can do all of its collectives only in host memory.
+        self._via_host = self._on_gpu and self.size > 1 and "nccl" not in dist.get_backend_config(process_group)
 
     @property
     def link_bandwidth(self) -> float | None:
@@ -87,23 +91,23 @@ class Group:
                 padded = F.pad(x.flatten(), (0, -x.numel() % self.size))
                 mine = sum_partials(self._deal(padded.view(self.size, len(padded) // self.size)))
                 return self._stack(mine).flatten()[: x.numel()].view(x.shape)
-            total = x.clone(memory_format=torch.contiguous_format)
+            total = self._outbound(x).clone(memory_format=torch.contiguous_format)
             if self._has_to_move(x):
                 self._ledger.lend(total)
                 dist.all_reduce(total, _REDUCTIONS[op], group=self.process_group)
-            return total
+            return total.to(self.device)
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         """Rank `source`'s `x`. The others pass a tensor of the same shape and dtype."""
         if source not in range(self.size):
             raise ValueError(f"source must be a rank from 0 to {self.size - 1}, not {source!r}.")
-        out = self._checked(x).clone(memory_format=torch.contiguous_format)
+        out = self._outbound(self._checked(x)).clone(memory_format=torch.contiguous_format)
         self._agree(f"broadcast({describe(x)}, source={source})")
         with self._blocking("broadcast", 0 if self.rank == source else x.nbytes):
             if self._has_to_move(x):
                 self._ledger.lend(out)
                 dist.broadcast(out, group=self.process_group, group_src=source)
-        return out
+        return out.to(self.device)
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
@@ -115,7 +119,7 @@ class Group:
 
         Returns a function that waits and gives the received tensor. Call it before you change `x`.
         """
-        x = self._checked(x).contiguous()
+        x = self._outbound(self._checked(x)).contiguous()
         by %= self.size
         self._agree(f"shift({describe(x)}, by={by})")
         if by and self._has_to_move(x):
@@ -141,7 +145,7 @@ class Group:
                 # The backend does not say when the bytes landed. On a paced link they were due at `due`.
                 self._ledger.note("link", "transfer", "shift", start, due if start < due < asked else done, nbytes)
                 self._ledger.note("main", "wait", "shift", asked, done)
-            return received
+            return received.to(self.device)
 
         return wait
 
@@ -159,26 +163,29 @@ class Group:
 
     def _stack(self, x: Tensor) -> Tensor:
         """[...] on each rank -> [size, ...] on all."""
-        stacked = x.new_empty(self.size, *x.shape)
         if not self._has_to_move(x):
-            return stacked.copy_(x)
-        x = x.contiguous()
+            return x.new_empty(self.size, *x.shape).copy_(x)
+        x = self._outbound(x).contiguous()
+        stacked = x.new_empty(self.size, *x.shape)
         self._ledger.lend(stacked, x)
         _all_gather(stacked.view(-1), x.view(-1), group=self.process_group)
-        return stacked
+        return stacked.to(self.device)
 
     def _deal(self, parts: Tensor) -> Tensor:
         """Send parts[p] to rank p; returns what each rank sent here.
 
         This and a local sum make a reduce-scatter with a ring's bytes, which can add in float32 and in rank order.
         """
-        parts = parts.contiguous()
         if not self._has_to_move(parts):
-            return parts
+            return parts.contiguous()
+        parts = self._outbound(parts).contiguous()
         dealt = torch.empty_like(parts)
         self._ledger.lend(dealt, parts)
         dist.all_to_all_single(dealt, parts, group=self.process_group)
-        return dealt
+        return dealt.to(self.device)
+
+    def _outbound(self, x: Tensor) -> Tensor:
+        return x.cpu() if self._via_host else x
 
     @contextmanager
     def _blocking(self, op: str, nbytes: int) -> Iterator[None]:
@@ -195,6 +202,14 @@ class Group:
 
     def _agree(self, call: str, vote: int = 0) -> list[int]:
         return self._roll_call.agree(call, vote) if self.size > 1 else [vote]
+
+    def _share(self, call: str, text: str) -> list[str]:
+        return self._roll_call.share(call, text) if self.size > 1 else [text]
+
+    def _settle(self) -> None:
+        """Wait until the GPU, if there is one, has done all that is enqueued."""
+        if self._on_gpu:
+            torch.cuda.synchronize(self.device)
 
     def _has_to_move(self, x: Tensor) -> bool:
         return self.size > 1 and x.numel() > 0

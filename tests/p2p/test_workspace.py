@@ -91,7 +91,7 @@ def test_a_containers_limit_counts(tmp_path, limit, free):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert _workspace._free_memory(tmp_path) == free
+    assert _workspace.free_memory(tmp_path) == free
 
 
 def test_without_linuxs_calls_a_temporary_file_serves(monkeypatch):

@@ -3,8 +3,8 @@ from unittest import mock
 import pytest
 import torch
 
-from minitp.profiling import _timing
-from minitp.profiling._timing import BLOCKING, FLOOR
+from minitp.profiling._bench import timing as _timing
+from minitp.profiling._bench.timing import BLOCKING, FLOOR
 
 
 def test_rounds_are_interleaved_and_paced_by_the_recent_floor(pool):
@@ -44,7 +44,7 @@ def test_the_floor_does_all_of_the_matmuls(pool):
     def run(group):
         from torch.utils.flop_counter import FlopCounterMode
 
-        from minitp.profiling._bench import _model
+        from minitp.profiling._bench.cpu import _model
 
         flops, variants = [], _model(group, backward=True, seq=16)
         for name in (FLOOR, BLOCKING):

@@ -188,9 +188,15 @@ def test_auto_says_which_and_why(monkeypatch, capsys, gpus, bandwidth, chosen, w
     assert why in "".join(capsys.readouterr())
 
 
-def test_too_few_gpus_and_native_windows_are_refused(monkeypatch):
+def test_ranks_that_share_a_gpu_are_told_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(ValueError, match="2 ranks need a GPU each, but there are 1"):
+    assert _devices.choose_device(2, "cuda", None, 60).type == "cuda"
+    assert "take turns on 1 GPU" in "".join(capsys.readouterr())
+
+
+def test_no_gpu_and_native_windows_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(ValueError, match=r"needs a GPU, but torch .* finds none"):
         minitp.launch(2, device="cuda")
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(RuntimeError, match="WSL"):
@@ -198,7 +204,7 @@ def test_too_few_gpus_and_native_windows_are_refused(monkeypatch):
 
 
 def test_importing_is_silent_and_needs_neither_cuda_nor_jupyter():
-    heavy = "{'IPython', 'matplotlib', 'huggingface_hub', 'transformers'}"
+    heavy = "{'IPython', 'matplotlib', 'huggingface_hub', 'transformers', 'triton', 'cuda.bindings.nvrtc'}"
     script = f"import sys, minitp, torch; print(torch.cuda.is_initialized(), {heavy} & set(sys.modules))"
     done = python("-W", "error", "-c", script)
     assert (done.stdout, done.stderr) == ("False set()\n", "")

@@ -13,13 +13,14 @@ from torch import Tensor
 from ...ranks import Group
 from .. import _ops
 from .._chunks import Costs
+from .._executor import NOT_SYMMETRIC, Executor, name_of
 from ..streams import _STREAM_NAMES, Device
 from ._engines import Bell, Engines, Follow, Landing, Queue, Receive, Send, Step, Transfer
 from ._signals import Signals, channel_of
 from ._workspace import Workspace
 
 
-class CpuExecutor:
+class CpuExecutor(Executor):
     """What lasts from one schedule to the next: the workspace and the copier's thread."""
 
     def __init__(self, group: Group) -> None:
@@ -54,6 +55,9 @@ class CpuExecutor:
         finally:
             dev.release()
 
+    def close(self) -> None:
+        self._copier.shutdown()  # the memory goes when the last rank has dropped its mapping
+
     def _execute(self, name: str, queues: list[Queue]) -> None:
         engines = Engines(Signals(self._mesh, self._runs, name), self._link, self._ledger, self._mesh.timeout)
         *compute, copier = queues
@@ -63,10 +67,6 @@ class CpuExecutor:
             copying.result()
         if engines.failure is not None:
             raise engines.failure
-
-
-def name_of(schedule: Callable[..., None]) -> str:
-    return getattr(schedule, "__name__", "schedule")
 
 
 @cache
@@ -131,7 +131,7 @@ class _CpuDevice(Device):
     def _on_peer(self, peer: int, like: Tensor, out: Tensor) -> Tensor:
         arenas = self._arenas.get(like.untyped_storage().data_ptr())
         if arenas is None:
-            raise ValueError("pull reads symmetric memory, from dev.symmetric in this same schedule.")
+            raise ValueError(NOT_SYMMETRIC)
         if not out.is_cpu:
             raise ValueError(f"pull cannot write to a tensor on {out.device} from a CPU rank.")
         offset = like.storage_offset() * like.itemsize

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...ranks._mesh import Mesh
+from .._executor import with_room
 
 _SMALLEST = 2**20
 
@@ -26,8 +27,7 @@ class Workspace:
         """Every rank calls this with the same number. An outgrown arena stays mapped while a tensor refers to it."""
         if self.arenas and needed <= self.nbytes:
             return
-        step = max(_SMALLEST, 2 ** needed.bit_length() // 4)  # leave room, or a growing sequence would regrow it often
-        nbytes = max(1, -(-needed // step)) * step
+        nbytes = with_room(needed, _SMALLEST)
         files = {self._mesh.rank: _create(nbytes, self._mesh.size)}
         try:
             files |= self._mesh.swap_files(files[self._mesh.rank], "the set-up of shared memory")
@@ -49,7 +49,7 @@ def _create(nbytes: int, size: int) -> int:
             "per call, raise the memory limit, or use stage='ring', which needs none."
         )
 
-    free = _free_memory()
+    free = free_memory()
     if free is not None and nbytes * size > free:
         raise too_little(f"only {free:,} bytes are free")
     if hasattr(os, "memfd_create"):
@@ -71,7 +71,7 @@ def _create(nbytes: int, size: int) -> int:
     return descriptor
 
 
-def _free_memory(root: Path = Path("/")) -> int | None:
+def free_memory(root: Path = Path("/")) -> int | None:
     """What Linux could give without killing something: the lesser of the machine's room and the container's."""
     limits = []
     with suppress(OSError, KeyError):

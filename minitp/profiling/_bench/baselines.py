@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..ranks import Group
-from ..stages.async_tp import Async
+from ...ranks import Group
+from ...stages.async_tp import Async
 
 
 class BlockingP2P(Async):

@@ -1,0 +1,1 @@
+"""`minitp doctor`: what this machine has, and whether minitp's GPU path works on it."""

@@ -1,0 +1,122 @@
+"""The jobs of `minitp doctor --full`. Each runs in a process of its own: python -m minitp._doctor.jobs NAME."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import partial
+
+import torch
+
+from ..p2p import cuda
+from ..p2p._run import why_unavailable
+from ..p2p.cuda._nvrtc import nvrtc
+from ..p2p.cuda.host._runner import compiler
+from ..profiling._bench import format_case, run_benchmark
+from ..ranks import Group, RankError, launch
+from ..ranks._launch import MOST_RANKS, Ranks
+from . import checks
+from .survey import format_survey, survey
+
+SKIPPED = 77  # the exit code; the last line printed is the reason
+SCALE = 32
+
+
+class Skip(Exception):
+    pass
+
+
+def _compile() -> None:
+    try:
+        nvrtc()
+    except ImportError as error:
+        raise Skip(str(error)) from None
+    capabilities = {torch.cuda.get_device_capability(gpu) for gpu in range(torch.cuda.device_count())}
+    for arch in sorted("sm_{}{}".format(*capability) for capability in capabilities or {(9, 0)}):
+        for name in cuda.KERNELS:
+            cuda.compile_kernel(cuda.kernel_source(name), arch)
+        print(f"{len(cuda.KERNELS)} kernels compile for {arch}.")
+
+
+def _on_host() -> None:
+    try:
+        compiler()
+    except FileNotFoundError as error:
+        raise Skip(str(error)) from None
+    for name in cuda.KERNELS:
+        cuda.check_on_host(cuda.kernel_source(name))
+    print(f"{len(cuda.KERNELS)} kernels give torch's numbers on the host, with no race.")
+
+
+def _survey() -> None:
+    found = survey()
+    print(format_survey(found))
+    if "error" in found["link"]:
+        sys.exit(1)
+
+
+def _launch(needs_p2p: bool) -> Ranks:
+    """A rank on each GPU, or three ranks on the only one."""
+    gpus = torch.cuda.device_count()
+    ranks = launch(min(gpus, MOST_RANKS) if gpus > 1 else 3, device="cuda")
+    if needs_p2p and (reason := ranks.run(why_unavailable)[0]):
+        ranks.close()
+        raise Skip(f"there is no P2P, because {reason}")
+    return ranks
+
+
+def _on_gpus(check: Callable[[Group, int], None]) -> None:
+    with _launch(needs_p2p=check not in checks.WORK_WITHOUT_P2P) as ranks:
+        ranks.run(check, SCALE)
+        print(f"{ranks.size} ranks: {check.__doc__}")
+
+
+def _sharing_one_gpu() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    with launch(2, device="cuda") as ranks:
+        ranks.run(checks.model, SCALE)
+    print("2 ranks on one GPU give the unsplit model's loss and gradients.")
+
+
+def expect_time_out(ranks: Ranks) -> str:
+    """Returns the line that names the late rank."""
+    printed = io.StringIO()
+    try:
+        with redirect_stderr(printed):
+            ranks.run(checks.time_out, 1.0)
+    except RankError as error:
+        for line in f"{error}\n{printed.getvalue()}".splitlines():
+            if "waited more than 1 s for rank 1," in line:
+                return line
+        raise
+    raise AssertionError("no rank noticed that rank 1's GPU had stopped.")
+
+
+def _time_out() -> None:
+    with _launch(needs_p2p=True) as ranks:
+        print(f"As intended: {expect_time_out(ranks)}")
+
+
+def _bench(size: int | None) -> None:
+    run_benchmark("cuda", size, True, size is None, lambda case: print(format_case(case) + "\n", flush=True))
+
+
+# By name: how many GPUs it needs, and the job. The time-out comes late, because it raises a fault on the GPU.
+JOBS: dict[str, tuple[int, Callable[[], None]]] = {
+    "survey": (0, _survey),
+    "compile": (0, _compile),
+    **{check.__name__: (1, partial(_on_gpus, check)) for check in checks.CHECKS},
+    "sharing_one_gpu": (2, _sharing_one_gpu),
+    "bench_one_gpu": (1, partial(_bench, 1)),
+    "bench_gpus": (2, partial(_bench, None)),
+    "time_out": (1, _time_out),
+    "kernels_on_host": (0, _on_host),
+}
+
+if __name__ == "__main__":
+    try:
+        JOBS[sys.argv[1]][1]()
+    except Skip as reason:
+        print(reason)
+        sys.exit(SKIPPED)

@@ -1,0 +1,135 @@
+"""Collect a schedule, and then put each of its steps on a CUDA stream. Nothing here waits for the GPU."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, profiler
+
+from ...ranks._sums import sum_partials
+from .. import _ops
+from ..streams import _STREAM_NAMES, Device
+from ..streams import Stream as ScheduleStream
+from . import _launches
+from ._arena import Workspace
+from ._gpu import Gpu, Stream
+
+PULL_LABEL = "minitp: pull {} bytes from rank {}"
+
+
+@dataclass(slots=True)
+class Transfer:
+    out: Tensor
+    source: int  # an address in the peer's arena
+    peer: int
+
+
+_Step = _ops.Op | Transfer | Callable[[Stream], object]
+
+
+class CudaDevice(Device):
+    """torch's allocator does not see our streams. It may reuse a tensor's memory for anything enqueued on `main` after
+    the tensor is dropped. That is safe because all tensors are allocated before the first step is enqueued, all are
+    held until the last is, and `main` has by then been made to wait for the other streams.
+    """
+
+    def __init__(self, rank: int, size: int, gpu: Gpu, workspace: Workspace, flags: _launches.Flags) -> None:
+        super().__init__(rank, size)
+        self.gpu, self.workspace, self.flags = gpu, workspace, flags
+        self.pulled = 0
+        self.layout: list[str] = []
+        self.barriers: Counter[str] = Counter()
+        self.unmatched = 0  # a checksum, which adds up to 0 over all ranks if every signal has its wait
+        self._steps: list[tuple[int, _Step]] = []
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.gpu.device)
+
+    def custom(self, stream: ScheduleStream, step: Callable[[Stream], object]) -> None:
+        """A step that only a GPU has: `step` enqueues it on the stream that it is given."""
+        self._steps.append((stream._index, step))
+
+    def launch(self, labelled: bool = False) -> None:
+        """`labelled` names each pull for the profiler."""
+        streams = self.gpu.streams()
+        with torch.inference_mode():
+            for index, step in self._steps:
+                if labelled and isinstance(step, Transfer):
+                    with profiler.record_function(PULL_LABEL.format(step.out.nbytes, step.peer)):
+                        self._launch(streams, index, step)
+                else:
+                    self._launch(streams, index, step)
+
+    def release(self) -> None:
+        """A device and its streams refer to each other, which would keep the tensors until a garbage collection."""
+        self._steps.clear()
+
+    def _symmetric(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        self.layout.append(f"dev.symmetric({list(shape)}, {dtype})")
+        return self.workspace.view(offset, shape, dtype)
+
+    def _enqueue(self, stream: int, op: _ops.Op) -> None:
+        step: _Step = op
+        match op:
+            case _ops.Pull(out, peer, like):
+                self._check_is_here(out)
+                self.pulled += out.nbytes
+                step = Transfer(out, self.workspace.addresses(like)[peer], peer)
+            case _ops.Reduce(out, parts):
+                self._check_is_here(out, parts)
+            case _ops.Signal(peer):
+                self.unmatched += _fingerprint(self.rank, peer, stream)
+            case _ops.Wait(peer, its_stream):
+                self.unmatched -= _fingerprint(peer, self.rank, its_stream)
+            case _ops.Barrier():
+                self.barriers[_STREAM_NAMES[stream]] += 1
+        self._steps.append((stream, step))
+
+    def _launch(self, streams: list[Stream], index: int, step: _Step) -> None:
+        gpu, stream = self.gpu, streams[index]
+        match step:
+            case Transfer(out, source):
+                if out.nbytes:
+                    gpu.copy(stream, out.data_ptr(), source, out.nbytes)
+            case _ops.After(other):
+                gpu.order(streams[other], stream)
+            case _ops.Signal(peer):
+                gpu.launch(stream, self.flags.signal(index, peer))
+            case _ops.Wait(peer, its_stream):
+                gpu.launch(stream, self.flags.wait(peer, its_stream))
+            case _ops.Barrier():
+                gpu.launch(stream, self.flags.barrier(index))
+            case _ops.Reduce(out, parts, scale) if _suits_our_kernel(out, parts):
+                addresses = [parts.data_ptr() + p * parts.stride(0) * parts.itemsize for p in range(len(parts))]
+                gpu.launch(stream, _launches.reduce(out.data_ptr(), addresses, out.dtype, out.numel(), scale))
+            case _:
+                with torch.cuda.stream(stream):
+                    _through_torch(step, stream)
+
+    def _check_is_here(self, *tensors: Tensor) -> None:
+        """A kernel would take any address, and fault on it."""
+        for tensor in tensors:
+            if tensor.device != self.gpu.device:
+                raise ValueError(f"a schedule on {self.gpu.device} cannot use a tensor on {tensor.device}.")
+
+
+def _through_torch(step: _Step, stream: Stream) -> None:
+    match step:
+        case _ops.Matmul(out, a, b, accumulate):
+            out.addmm_(a, b) if accumulate else torch.mm(a, b, out=out)
+        case _ops.Copy(out, source):
+            out.copy_(source)
+        case _ops.Reduce(out, parts, scale):
+            sum_partials(parts, out, scale)
+        case _ if callable(step):
+            step(stream)
+
+
+def _suits_our_kernel(out: Tensor, parts: Tensor) -> bool:
+    dense = out.is_contiguous() and parts[0].is_contiguous()
+    return dense and out.dtype in _launches.DTYPES and len(parts) <= _launches.MOST_RANKS
+
+
+def _fingerprint(sender: int, receiver: int, stream: int) -> int:
+    return pow(7, (sender * _launches.MOST_RANKS + receiver) * len(_STREAM_NAMES) + stream + 64, 2**61 - 1)

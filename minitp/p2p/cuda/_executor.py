@@ -1,0 +1,126 @@
+"""The life of a GPU rank's P2P layer: set-up, one schedule after another, and teardown."""
+
+from collections.abc import Callable
+
+import torch
+
+from ...ranks import Group, RankError
+from .._chunks import Costs
+from .._executor import Executor, Unavailable, name_of
+from .._run import executor
+from ._arena import PAGE, Arena, Workspace, together
+from ._device import CudaDevice
+from ._gpu import Gpu, Stream
+from ._launches import MOST_RANKS, Flags
+from ._probe import PROBE_BYTES, Probe
+from ._watch import Watch
+
+_SCHEDULE_KERNELS = ("signal_peer", "wait_for_peer", "barrier", "peer_copy", "reduce")
+_HALF_FLOPS_PER_SM = {7: 1e12, 8: 2e12, 9: 5e12}  # roughly, by compute capability; newer ones count as 10e12
+
+
+class CudaExecutor(Executor):
+    def __init__(self, group: Group) -> None:
+        if group.size > MOST_RANKS:
+            raise Unavailable(f"minitp's kernels serve up to {MOST_RANKS} ranks, and this group has {group.size}")
+        self._group = group
+        self._last_main: Stream | None = None
+        together(group, "load minitp's kernels", self._load)
+        with self.gpu.current():
+            self._connect()
+        self.workspace = Workspace(group, self.gpu)
+
+    def costs(self, dtype: torch.dtype) -> Costs:
+        """The link is measured. The rest are estimates, which have not been tuned on a GPU."""
+        half = self.gpu.sms * _HALF_FLOPS_PER_SM.get(self.gpu.capability[0], 10e12)
+        flops = half if dtype.itemsize == 2 else half / 12
+        return Costs(flops, memory_bandwidth=half / 300, link_bandwidth=self._link_bandwidth, piece_overhead=10e-6)
+
+    def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+        group, name = self._group, name_of(schedule)
+        dev = CudaDevice(group.rank, group.size, self.gpu, self.workspace, self._flags)
+        try:
+            self._check_can_launch()
+            with self.gpu.current():
+                with torch.no_grad():
+                    schedule(dev, *args, **kwargs)
+                self._check_ranks_match(dev, name)
+                self._follow_last_schedule()
+                dev.launch(labelled=group._ledger.spans is not None)
+                self.workspace.keep(1)
+        except BaseException:
+            group._roll_call.give_up()
+            raise
+        finally:
+            dev.release()
+        group._ledger.count(name, dev.pulled)
+        group._ledger.symmetric_bytes = max(group._ledger.symmetric_bytes, dev._symmetric_bytes)
+
+    def failure(self) -> str | None:
+        return self.watch.failure()
+
+    def close(self) -> None:
+        with self.gpu.current():
+            self.workspace.keep(0)
+            self._tables.free()
+            self.watch.stop()
+            self.gpu.free_on_host(self.watch.table)
+
+    def _load(self) -> None:
+        self.gpu = Gpu(self._group.device)
+        with self.gpu.current():
+            for kernel in _SCHEDULE_KERNELS:
+                self.gpu.load(kernel)
+
+    def _connect(self) -> None:
+        group, gpu, timeout = self._group, self.gpu, self._group._roll_call.timeout
+        self._tables = Arena(group, gpu, PAGE)  # apart from the workspace, so that growing that loses no flag
+        self._tables.local.zero_()
+        gpu.synchronize()
+        group._agree("the clearing of the flags")  # or a late rank would wipe out an early peer's signal
+
+        self.watch = Watch(gpu, group.rank, timeout)
+        self._flags = Flags(group.rank, self._tables.addresses, self.watch.table, timeout)
+        held, probe = [self._tables], None
+        try:
+            held.append(Arena(group, gpu, PROBE_BYTES))
+            probe = Probe(group, gpu, held[-1], self._flags, self._tables.local)
+            self._link_bandwidth = probe.run()
+        except Unavailable:
+            self.watch.stop()
+            if not any(group._agree("the end of the probe", vote=int(probe is not None and probe.is_stuck))):
+                for arena in held:  # freeing would wait for a stuck transfer
+                    arena.free()
+            raise
+        held[-1].free()
+
+    def _check_can_launch(self) -> None:
+        if failure := self.failure():
+            raise RankError(failure)
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a CUDA graph cannot capture minitp's schedules: each replay needs new epochs.")
+
+    def _check_ranks_match(self, dev: CudaDevice, name: str) -> None:
+        """On a GPU these mistakes would not fail where they are made, but as wrong numbers in some later schedule."""
+        summary = ", ".join([*dev.layout, *(f"{count} barriers on {on}" for on, count in sorted(dev.barriers.items()))])
+        if sum(self._group._agree(f"{name} with {summary}", vote=dev.unmatched)):
+            raise RankError(f"the signals and waits of {name} do not pair up. Every signal needs exactly one wait.")
+
+    def _follow_last_schedule(self) -> None:
+        """They share the workspace, also when the caller has changed streams in between."""
+        main = self.gpu.streams()[0]
+        if self._last_main is not None and self._last_main != main:
+            self.gpu.order(self._last_main, main)
+        self._last_main = main
+
+
+def cuda_executor(group: Group, what: str) -> CudaExecutor:
+    if not isinstance(group, Group):
+        raise TypeError(f"expected a minitp Group, not a {type(group).__name__}.")
+    if not group._on_gpu:
+        raise ValueError(
+            f"{what} needs GPU ranks, and these are on the CPU. check_on_host runs a kernel without a GPU."
+        )
+    found = executor(group)
+    assert isinstance(found, CudaExecutor)
+    return found

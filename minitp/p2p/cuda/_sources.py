@@ -1,0 +1,47 @@
+"""The kernels as text. A file holds one kernel, and has its name."""
+
+import re
+from pathlib import Path
+
+FOLDER = Path(__file__).parent / "kernels"
+KERNELS = (
+    "signal_peer",
+    "wait_for_peer",
+    "barrier",
+    "peer_copy",
+    "reduce",
+    "one_shot_all_reduce",
+    "two_shot_all_reduce",
+)
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_ENTRY = re.compile(r'extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)\s*\(')
+
+
+class KernelError(RuntimeError):
+    """A kernel does not compile, or fails its check on the host."""
+
+
+def headers() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(FOLDER.glob("*.cuh"))}
+
+
+def kernel_source(name: str) -> str:
+    """The text of one of `KERNELS`, or of a header that they include, such as "flags.cuh"."""
+    if name.removesuffix(".cu") in KERNELS:
+        return (FOLDER / name).with_suffix(".cu").read_text()
+    if name in headers():
+        return headers()[name]
+    raise ValueError(f"there is no kernel or header {name!r}. There are: {', '.join([*KERNELS, *headers()])}.")
+
+
+def entry_of(source: str) -> str:
+    """The name of the kernel that `source` defines."""
+    if not isinstance(source, str):
+        raise TypeError(f"expected a kernel's source text, not a {type(source).__name__}.")
+    names = _ENTRY.findall(_COMMENT.sub(" ", source))
+    if len(names) != 1:
+        hint = f" For its text, use kernel_source({source!r})." if source in KERNELS else ""
+        raise ValueError(
+            f'a source must have one `extern "C" __global__ void` function, and this has {len(names)}.{hint}'
+        )
+    return names[0]

@@ -1,0 +1,1 @@
+"""Run the kernels' own source on the CPU, under ThreadSanitizer."""

@@ -1,0 +1,1 @@
+"""The kernels: CUDA C++ in the .cu files, and one in Triton."""

@@ -1,0 +1,120 @@
+"""Time several ways of doing one thing, fairly, on a machine whose speed drifts."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from statistics import median, quantiles
+from typing import Any
+
+from ...ranks import Group
+from .._trace import kind_of_number
+
+FLOOR, BLOCKING, P2P_BLOCKING = "no communication", "sequence", "p2p, blocking"
+_FEWEST_ROUNDS = 3
+_RECENT = 5
+_GPU_CALLS = 10  # to a sample, so that the host can run ahead of the GPU as it does in a model
+
+Variants = Mapping[str, Callable[[], object]]
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: str
+    measure: Callable[[Group, float], Record]  # given what share of its usual time it may take
+
+
+def interleave(
+    group: Group, variants: Variants, seconds: float, after_first: Callable[[list[float]], None] | None = None
+) -> dict[str, list[float]]:
+    """Run the variants in turn, round after round, for about `seconds`. Every rank gets the same samples."""
+    samples: dict[str, list[float]] = {name: [] for name in variants}
+    first, *others = variants
+    while len(samples[first]) < _FEWEST_ROUNDS or _calls(group) * sum(map(sum, samples.values())) < seconds:
+        samples[first].append(slowest_rank(group, variants[first]))
+        if after_first is not None:
+            after_first(samples[first])
+        others = others[1:] + others[:1]  # no variant always runs nearest to the first
+        for name in others:
+            samples[name].append(slowest_rank(group, variants[name]))
+    return samples
+
+
+def compare(
+    group: Group, variants: Variants, transfer_ratio: float | None, seconds: float, blocking: str = BLOCKING
+) -> Record:
+    """Interleave the variants, of which the first is FLOOR, and relate each to that and to `blocking`.
+
+    With a `transfer_ratio`, each round paces the link so that `blocking`'s bytes take that many times as long as
+    FLOOR's recent median, which keeps the ratio true when the machine speeds up or slows down.
+    """
+    traffic, paces = {}, []
+
+    def counted(name: str) -> object:
+        with group.count() as traffic[name]:
+            return variants[name]()
+
+    def pace(floors: list[float]) -> None:
+        if transfer_ratio is not None:
+            paces.append(moved / (transfer_ratio * median(floors[-_RECENT:])))
+            group.link_bandwidth = paces[-1]
+
+    original, group.link_bandwidth = group.link_bandwidth, None
+    try:
+        for name in variants:  # the warm-up
+            counted(name)
+        moved = max(group._agree("the benchmark", vote=traffic[blocking].bytes))
+        samples = interleave(group, {name: partial(counted, name) for name in variants}, seconds, pace)
+    finally:
+        group.link_bandwidth = original
+
+    bandwidth = median(paces) if paces else None
+    floor, exposed = median(samples[FLOOR]), median(samples[blocking]) - median(samples[FLOOR])
+    record = summarise(samples)
+    for name, result in record["results"].items():
+        result |= {
+            "over_floor": median(samples[name]) / floor,
+            "overlap_efficiency": 1 - (median(samples[name]) - floor) / exposed if exposed > 0 else None,
+            "bytes": traffic[name].bytes if traffic[name].calls or name == FLOOR else None,  # None: not through minitp
+            "calls": dict(traffic[name].calls),
+        }
+    transfer_ms = None if bandwidth is None else 1e3 * moved / bandwidth
+    return record | {"kind": kind_of_number(bandwidth), "link_bandwidth": bandwidth, "transfer_ms": transfer_ms}
+
+
+def summarise(samples: Mapping[str, list[float]]) -> Record:
+    results = {}
+    for name, times in samples.items():
+        low, middle, high = quantiles(times, n=4, method="inclusive")
+        results[name] = {"median_ms": 1e3 * middle, "q1_ms": 1e3 * low, "q3_ms": 1e3 * high}
+    unpaced = {"kind": kind_of_number(None), "link_bandwidth": None, "transfer_ms": None}
+    return unpaced | {"rounds": len(times), "results": results, "notes": []}
+
+
+def path_of(record: Record) -> str:
+    calls = record["results"]["async"]["calls"].keys()
+    if "shift" in calls:
+        return "async fell back to the ring's transport."
+    overlapped = calls & {"gather_and_multiply", "multiply_and_scatter"}
+    return f"async took the {'overlapped' if overlapped else 'blocking'} path."
+
+
+def verdict(figure: float, target: float) -> str:
+    return f"{figure:.2f}, against a target of {target:.2f}: {'met' if figure >= target else 'missed'}"
+
+
+def slowest_rank(group: Group, call: Callable[[], object]) -> float:
+    """The seconds that the call takes, when all ranks start it together."""
+    group._settle()
+    group._agree("the start of a timing")
+    start = time.perf_counter_ns()
+    for _ in range(_calls(group)):
+        call()
+    group._settle()
+    return max(group._agree("the end of a timing", vote=time.perf_counter_ns() - start)) / 1e9 / _calls(group)
+
+
+def _calls(group: Group) -> int:
+    return _GPU_CALLS if group._on_gpu else 1

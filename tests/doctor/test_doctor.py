@@ -1,0 +1,87 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from minitp._doctor import survey
+from minitp._doctor.full import run_jobs
+from minitp._doctor.jobs import JOBS, SKIPPED
+from tests.helpers import eventually, is_running, python
+
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it describes a machine without a GPU")
+
+
+@no_gpu
+def test_the_survey_measures_cpu_ranks():
+    done = python("-m", "minitp", "doctor", "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert (found["gpus"], found["auto"]["2"][:17], found["link"]["kind"]) == ([], "cpu: found 0 GPUs", "measured")
+    assert [[speed and speed > 0 for speed in row] for row in found["link"]["bytes_per_second"]] == [
+        [None, True],
+        [True, None],
+    ]
+    assert "no GPU" in survey.format_survey(found)
+
+
+@pytest.mark.parametrize(("broken", "line"), [(None, "minitp's P2P layer"), ("wrong copies", "arrived wrong")])
+def test_the_survey_of_two_t4s(stand_in, monkeypatch, broken, line):
+    link = stand_in(2, lambda group, driver: survey.measure_link(group, 1024), broken=broken)[0]
+    t4 = SimpleNamespace(name="Tesla T4", major=7, minor=5, multi_processor_count=40, total_memory=15 * 2**30)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: t4)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: a < b)
+    monkeypatch.setattr(survey, "_link", lambda gpus: link)
+    text = survey.format_survey(survey.survey())
+    assert "GPU 1: Tesla T4, capability 7.5, 40 SMs, 15.00 GiB, no bfloat16" in text
+    assert "GPU 0    yes    yes\n  GPU 1     no    yes" in text
+    assert "launch(2) takes cuda" in text
+    assert "launch(4) takes cpu" in text
+    assert line in text
+
+
+@no_gpu
+@pytest.mark.usefixtures("nvrtc", "compiler")
+def test_without_a_gpu_the_full_run_reports_the_rest_as_skipped(tmp_path):
+    done = python("-m", "minitp", "doctor", "--full", "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    statuses = {outcome["name"]: outcome["status"] for outcome in json.loads(done.stdout)}
+    assert statuses == {name: "skipped" if gpus else "passed" for name, (gpus, _) in JOBS.items()}
+    (report,) = tmp_path.iterdir()
+    assert "it needs a GPU, and torch finds 0" in report.read_text()
+    assert "Shared memory" in report.read_text()
+
+
+def test_a_job_that_fails_crashes_or_hangs_does_not_stop_the_others(tmp_path):
+    def script(text):
+        return [sys.executable, "-u", "-c", text]
+
+    jobs = {
+        "fails": script("raise ValueError('a wrong number')"),
+        "crashes": script("import os; os.kill(os.getpid(), 9)"),
+        "skips": script(f"print('no P2P'); exit({SKIPPED})"),
+        "passes": script("print('fine')"),
+    }
+    seen = []
+    outcomes = run_jobs(jobs, tmp_path / "a", lambda _: seen.append((tmp_path / "a").read_text()), total=600, each=100)
+    assert [outcome.status for outcome in outcomes] == ["failed", "failed", "skipped", "passed"]
+    assert "1 of 4 jobs" in seen[0]
+    assert all(text in seen[-1] for text in ("ValueError: a wrong number", "signal 9", "no P2P", "fine"))
+
+    jobs = {"hangs": script("import os, time; print(os.getpid()); time.sleep(600)"), "late": script("")}
+    hangs, late = run_jobs(jobs, tmp_path / "b", print, total=3.5, each=3)
+    assert (hangs.status, late.status, hangs.output.splitlines()[-1]) == (
+        "failed",
+        "not run",
+        "It was stopped after 3 s.",
+    )
+    eventually(lambda: not any(is_running(int(word)) for word in hangs.output.split()[:1] if word.isdigit()))
+
+
+def test_a_report_is_never_overwritten(tmp_path):
+    (tmp_path / "mine").write_text("notes")
+    with pytest.raises(FileExistsError, match="--report"):
+        run_jobs({}, tmp_path / "mine", print, total=1, each=1)
+    assert (tmp_path / "mine").read_text() == "notes"

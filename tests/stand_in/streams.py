@@ -1,0 +1,57 @@
+"""Streams as queues of Python calls, each served by a thread."""
+
+import queue
+import threading
+import time
+
+from minitp.profiling._gpu_spans import DeviceEvent
+from tests.helpers import PATIENCE
+
+
+class HardwareQueue:
+    """Does one thing at a time, in order. Several streams may feed one, as they can on a GPU."""
+
+    def __init__(self):
+        self.work = queue.SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self):
+        while (work := self.work.get()) is not None:
+            work()
+
+
+class Stream:
+    def __init__(self, driver, handle, hardware, delay):
+        self.cuda_stream = handle
+        self._driver, self._hardware, self._delay = driver, hardware, delay
+        self.tail = threading.Event()  # set when all that is enqueued so far is done
+        self.tail.set()
+
+    def enqueue(self, name, work):
+        """Work with a name shows in the driver's log."""
+        driver, done, label = self._driver, threading.Event(), self._driver.label
+
+        def step():
+            try:
+                time.sleep(self._delay if name else 0)
+                start = time.monotonic()
+                if driver.fault is None:  # a fault ends all later work
+                    work()
+                end = time.monotonic()
+                driver.log += [DeviceEvent(name, self.cuda_stream, start, end)] if name else []
+                driver.log += [DeviceEvent(label, self.cuda_stream, start, end, is_label=True)] if label else []
+            except Exception as error:
+                driver.fault = repr(error)
+            done.set()
+
+        self.tail = done
+        self._hardware.work.put(step)
+
+    def is_idle(self):
+        return self.tail.is_set()
+
+    def drain(self):
+        self._driver.host_waits += 1
+        assert self.tail.wait(PATIENCE), "a stream never finished"
+        if self._driver.fault:
+            raise RuntimeError(f"CUDA error: unspecified launch failure ({self._driver.fault})")

@@ -1,0 +1,76 @@
+"""What only real GPUs can show. `pytest -m gpu` needs neither Jupyter nor a network."""
+
+import os
+
+import pytest
+import torch
+
+import minitp
+from minitp._doctor import checks
+from minitp._doctor.jobs import SCALE, expect_time_out
+from minitp.p2p._run import why_unavailable
+from minitp.profiling._bench import run_benchmark
+
+GPUS = min(torch.cuda.device_count(), 8)
+
+
+def needs(gpus):
+    return pytest.mark.skipif(gpus > GPUS, reason=f"needs {'a GPU' if gpus == 1 else 'two GPUs'}; found {GPUS}")
+
+
+pytestmark = pytest.mark.gpu
+MACHINES = [pytest.param("3 ranks on one GPU", marks=needs(1)), pytest.param("a rank on each GPU", marks=needs(2))]
+
+
+def launch(machine):
+    if machine == "a rank on each GPU":
+        return minitp.launch(GPUS, device="cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+        return minitp.launch(3, device="cuda")
+
+
+def skip_without_p2p(ranks):
+    reason = ranks.run(why_unavailable)[0]
+    assert not (reason and ranks.size > GPUS), f"ranks on one GPU always reach each other's memory, but {reason}"
+    if reason:
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="module", params=MACHINES)
+def ranks(request):
+    with launch(request.param) as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
+def test_check(ranks, check):
+    if check not in checks.WORK_WITHOUT_P2P:
+        skip_without_p2p(ranks)
+    assert ranks.run(check, SCALE) == [None] * ranks.size
+
+
+def test_a_long_sequence(ranks):
+    """Over 16K tokens, so that each kernel outlasts the launch of the next."""
+    assert ranks.run(lambda group: checks._mlp(group, 0, 9000, 512, torch.float16, 4)()) == [None] * ranks.size
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_time_out_names_the_peer(machine):
+    with launch(machine) as ranks:
+        skip_without_p2p(ranks)
+        assert "for rank 1," in expect_time_out(ranks)
+        assert ranks.run(lambda group: group.all_reduce(torch.ones(1, device=group.device)).item())[0] == ranks.size
+
+
+@needs(1)
+def test_launching_after_this_process_has_used_cuda():
+    assert torch.ones(1, device="cuda").item() == 1
+    with minitp.launch(1, device="cuda") as ranks:
+        assert ranks.run(lambda group: group.device.type) == ["cuda"]
+
+
+@pytest.mark.parametrize("size", [pytest.param(1, marks=needs(1)), pytest.param(None, marks=needs(2))])
+def test_the_benchmark_runs(size):
+    report = run_benchmark("cuda", size, quick=True, flag_gemm=size is None, on_case=print)
+    assert [case["kind"] for case in report["cases"]] == ["measured"] * 4

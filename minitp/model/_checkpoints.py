@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ from ._llama import Llama
 from ._unsplit import Shard, shards
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_COMPANIONS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
 _STORED_DTYPES = dict(zip(("F64", "F32", "BF16", "F16"), DTYPES, strict=True))
 
 
@@ -45,7 +47,7 @@ def load_model(
         raise ValueError(f"dtype must be torch.float64, float32, bfloat16 or float16, not {dtype!r}.")
     stage = _resolve(stage, group)
 
-    if folder_or_hub_id == _builtin.NAME and not Path(_builtin.NAME, "config.json").exists():
+    if _is_builtin(folder_or_hub_id):
         model = Llama(parse_config(dict(_builtin.CONFIG)), stage)
         slices = ((shard, _builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
         return _fill(model, slices, dtype or torch.float32)
@@ -55,13 +57,18 @@ def load_model(
     model = Llama(config, stage)  # before any weights are fetched: this refuses too many ranks
     with ExitStack() as open_files:
         stored = _open_tensors(files, open_files)
+        if config.tied and _HEAD in stored:
+            stored.setdefault(_EMBEDDING, stored[_HEAD])  # a writer may keep either of the two names
         _check_tensors(stored, model, config, files.name)
+        model._files = files
         dtype = dtype or _native(config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
         return _fill(model, ((shard, _read(stored[shard.name], shard)) for shard in shards(model)), dtype)
 
 
 def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
     """The checkpoint's tokenizer.json. Like `load_model`, it needs no network once the file is cached."""
+    if _is_builtin(folder_or_hub_id):
+        raise ValueError("the built-in model has no tokenizer: its tokens are bytes, as in list(text.encode()).")
     path = Files(folder_or_hub_id).find("tokenizer.json")
     text = json.dumps(read_json(path))
     try:
@@ -73,7 +80,7 @@ def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
 def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     """Write the unsplit model as config.json and model.safetensors. Every rank calls it, and rank 0 writes.
 
-    Files of those names are replaced only once both new ones are complete.
+    Files of those names are replaced only once both new ones are complete. The source's tokenizer goes along.
     """
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
@@ -85,21 +92,30 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     failure = None
     if group.rank == 0:
         try:
-            _write(Path(folder).expanduser(), tensors, model._config)
+            _write(Path(folder).expanduser(), tensors, model._config, model._files)
         except (OSError, SafetensorError) as error:
             failure = error
     if any(group._agree("the end of save_model", vote=int(failure is not None))):
         raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}.") from failure
 
 
-def _write(folder: Path, tensors: dict[str, Tensor], config: Config) -> None:
+def _is_builtin(source: str | os.PathLike[str]) -> bool:
+    return source == _builtin.NAME and not Path(_builtin.NAME, "config.json").exists()
+
+
+def _write(folder: Path, tensors: dict[str, Tensor], config: Config, source: Files | None) -> None:
     settings = {key: value for key, value in config.source.items() if key != "torch_dtype"}
     settings["dtype"] = str(tensors[_EMBEDDING].dtype).removeprefix("torch.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as draft:
         save_file(tensors, Path(draft, WEIGHTS), metadata={"format": "pt"})
         Path(draft, "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        for name in (WEIGHTS, "config.json"):
+        companions = (
+            [path for path in source.at_hand(_COMPANIONS) if not (folder / path.name).exists()] if source else []
+        )
+        for path in companions:
+            shutil.copyfile(path, Path(draft, path.name))
+        for name in (WEIGHTS, "config.json", *(path.name for path in companions)):
             Path(draft, name).replace(folder / name)
 
 
@@ -136,6 +152,8 @@ def _open_tensors(files: Files, open_files: ExitStack) -> dict[str, Any]:
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged or incomplete: {error}.") from None
         names = file.keys()
+        if repeated := [name for name in names if name in stored]:
+            raise ValueError(f"{path} holds {_some(repeated)}, and so does an earlier file: one of them is stale.")
         stored |= {name: file.get_slice(name) for name in names}
     return stored
 

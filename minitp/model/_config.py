@@ -12,7 +12,10 @@ _ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
-_DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16")}
+_DTYPES = {
+    name: getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16", "double", "float", "half")
+}
+_DTYPES["auto"] = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Config:
 def parse_config(source: dict[str, Any]) -> Config:
     if source.get("model_type") != "llama":
         raise ValueError(f"config.json has model_type {source.get('model_type')!r}, but minitp runs only 'llama'.")
-    if source.get("hidden_act", "silu") != "silu":
+    if source.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"config.json has hidden_act {source['hidden_act']!r}, but minitp has only 'silu' (SwiGLU).")
     if source.get("attention_dropout"):
         raise ValueError(f"config.json has attention_dropout {source['attention_dropout']}; minitp has none: set 0.")
@@ -101,10 +104,19 @@ def _parse_rope(source: dict[str, Any]) -> tuple[str, dict[str, float]]:
     kind = block.get("rope_type", block.get("type", "default"))
     if kind not in _ROPE_KEYS:
         raise ValueError(f"config.json has RoPE type {kind!r}, but minitp knows only {', '.join(_ROPE_KEYS)}.")
-    if (source | block).get("partial_rotary_factor", 1) != 1 or source.get("rope_interleaved"):
+    if (source | block).get("partial_rotary_factor") not in (1, None) or source.get("rope_interleaved"):
         raise ValueError("config.json asks for partial_rotary_factor or rope_interleaved, which minitp does not have.")
-    theta = _positive(source | (source.get("rope_parameters") or {}) | block, "rope_theta", 10_000.0)
-    return kind, {"rope_theta": theta} | {key: _positive(block, key) for key in _ROPE_KEYS[kind]}
+    theta = _positive(source | block, "rope_theta", 10_000.0)
+    # Where the file gives two values, libraries differ in which they take.
+    newer, context = source.get("rope_parameters"), "original_max_position_embeddings"
+    if isinstance(newer, dict) and newer.get("rope_theta", theta) != theta:
+        raise ValueError(
+            "config.json has both rope_parameters and rope_scaling, and their rope_theta differs: keep one."
+        )
+    if kind == "llama3" and len({source.get(context), block.get(context)} - {None}) > 1:
+        raise ValueError(f"config.json has two values of {context}, {source[context]} and {block[context]}: keep one.")
+    values = {context: source.get(context) or source.get("max_position_embeddings")} | block
+    return kind, {"rope_theta": theta} | {key: _positive(values, key) for key in _ROPE_KEYS[kind]}
 
 
 def _positive(source: dict[str, Any], key: str, default: float | None = None) -> float:

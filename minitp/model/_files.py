@@ -14,7 +14,7 @@ class Files:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.name = os.fspath(source)
         folder = Path(source).expanduser()
-        self._folder = folder if folder.is_dir() else None
+        self._folder = folder.absolute() if folder.is_dir() else None
         if folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file. Pass the folder that holds config.json and the weights.")
         if self._folder is None and not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
@@ -29,6 +29,11 @@ class Files:
         if found is None:
             raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}.")
         return found
+
+    def at_hand(self, names: tuple[str, ...]) -> list[Path]:
+        """Those of these files that need no download."""
+        paths = (self._cached((name,)) if self._folder is None else self._folder / name for name in names)
+        return [path for path in paths if path is not None and path.is_file()]
 
     def weight_files(self) -> list[Path]:
         first = self.find(WEIGHTS, INDEX)

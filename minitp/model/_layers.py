@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..ranks import Group
 from ..stages import Stage
+from ..stages._autograd import first_order
 from ..stages.collectives import ScatterTokens, SumGradients, SumPartials
 from ._layout import Split
 
@@ -129,6 +130,7 @@ class _SumSharedRows(torch.autograd.Function):
         return parameter.view_as(parameter)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         shared, span = ctx.split.shared, ctx.split.spans[ctx.group.rank]
         ours = slice(bisect_left(shared, span.start), bisect_left(shared, span.stop))  # of all the shared rows

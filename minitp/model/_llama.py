@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..stages import Stage
 from ..stages.collectives import GatherFeatures
 from ._config import Config
+from ._files import Files
 from ._inputs import check_tokens
 from ._layers import ColumnLinear, RMSNorm, RowLinear, VocabEmbedding, at_least_float32, project
 from ._layout import Layout, lay_out
@@ -95,6 +96,7 @@ class Llama(nn.Module):
         super().__init__()
         layout = lay_out(config, stage)
         self._config, self._stage = config, stage
+        self._files: Files | None = None  # what it was loaded from
         self.model = Decoder(config, layout, stage)
         self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
         self._tie()

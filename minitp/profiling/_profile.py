@@ -25,8 +25,8 @@ from ._trace import RankSummary, Trace, kind_of_number
 _MARKER = "minitp clock"
 
 
-def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warmup: int = 1) -> Trace:
-    """Profile `fn(group, *args)` on all ranks, after `warmup` calls that are not recorded.
+def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warmup: int = 1, **kwargs: Any) -> Trace:
+    """Profile `fn(group, *args, **kwargs)` on all ranks, after `warmup` calls that are not recorded.
 
     `where` is what `minitp.launch` returned. To leave set-up out of the profile, or under torchrun, call this on
     every rank with its group instead; each then gets the whole trace.
@@ -34,12 +34,12 @@ def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warm
     if not isinstance(where, Ranks | Group):
         raise TypeError(f"profile takes launched ranks or a group, and then a function; not a {type(where).__name__}.")
     if isinstance(where, Ranks):
-        return where.run(profile, fn, *args, warmup=warmup)[0]
+        return where.run(profile, fn, *args, warmup=warmup, **kwargs)[0]
     if where._ledger.spans is not None:
         raise RuntimeError("this group is being profiled already.")
     for _ in range(warmup):
-        fn(where, *args)
-    began, spans, summary = _record(where, lambda: fn(where, *args))
+        fn(where, *args, **kwargs)
+    began, spans, summary = _record(where, lambda: fn(where, *args, **kwargs))
     return _merge(where, began, spans, summary)
 
 

@@ -33,4 +33,8 @@ def summary_table(traces: Mapping[str, Trace]) -> str:
         for name, trace in traces.items()
     ]
     table = format_table(["", "time", "compute", "exposed comm.", "bytes received", "peak memory"], rows)
-    return "\n".join([table, *dict.fromkeys(trace._label() for trace in traces.values())])
+    labelled: dict[str, list[str]] = {}
+    for name, trace in traces.items():
+        labelled.setdefault(trace._label(), []).append(name)
+    footers = [label if len(labelled) == 1 else f"{', '.join(names)}: {label}" for label, names in labelled.items()]
+    return "\n".join([table, *footers])

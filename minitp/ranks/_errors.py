@@ -13,6 +13,10 @@ class PeerLost(RankError):
     """Another rank failed first. Its error is the one to read."""
 
 
+class TimedOut(RankError):
+    """Another rank never came."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
     return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
@@ -27,7 +31,7 @@ def by_text(texts: Mapping[int, str]) -> list[tuple[str, str]]:
 
 
 def timed_out(peers: Iterable[int], what: str, timeout: float) -> RankError:
-    return RankError(
+    return TimedOut(
         f"{name_ranks(peers)} did not reach {what} within {timeout:g} s. Every rank must make the same collective "
         "calls in the same order. If it is only slow, pass a larger `timeout`."
     )

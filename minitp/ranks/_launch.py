@@ -44,8 +44,16 @@ def launch(size: int, device: str = "auto", link_bandwidth: float | None = None,
 class Ranks:
     """Running ranks. `minitp.launch` makes it."""
 
+    size: int
+    device: torch.device
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and name != "link_bandwidth":
+            raise AttributeError(f"link_bandwidth is the only setting that can change after launch, not {name}.")
+        super().__setattr__(name, value)
+
     def __init__(self, size: int, device: torch.device, link_bandwidth: float | None, timeout: float) -> None:
-        self.size, self.device = size, device
+        vars(self).update(size=size, device=device)
         self.link_bandwidth = link_bandwidth
         self._timeout = timeout
         self._workers: list[Worker] = []
@@ -163,7 +171,7 @@ class Ranks:
                 if reply := worker.reply():
                     replies[rank] = reply
                     if reply.error:
-                        deadline = min(deadline, time.monotonic() + _GRACE)
+                        deadline = min(deadline, time.monotonic() + (0 if reply.timed_out else _GRACE))
             if show_rank_0:
                 self._workers[0].forward_output()
         return replies

@@ -33,4 +33,5 @@ class Reply:
     result: bytes = b""
     error: str | None = None  # a traceback
     knock_on: bool = False  # the error only follows from another rank's
+    timed_out: bool = False  # the error is that another rank never came
     in_step: bool = True  # the group is fit for another run

@@ -6,6 +6,7 @@ import io
 import linecache
 import marshal
 import os
+import pickle
 import site
 import sys
 import sysconfig
@@ -30,9 +31,29 @@ _INSTALLED = tuple(
 )
 _not_own: set[str] = set()  # torch alone brings a thousand modules, too many to look through on every run
 
+# A class from a cell travels to the ranks whole, and comes back by number. If it came back whole, cloudpickle would
+# overwrite the notebook's class with the rank's copy, globals and all.
+_sent_classes: dict[int, type] = {}  # in the launcher
+_received_classes: dict[type, int] = {}  # on a rank
+
+
+def _sent_class(number: int) -> type:
+    return _sent_classes[number]
+
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, is_result: bool) -> None:
+        super().__init__(file)
+        self.classes: dict[int, type] = {}  # those that it has pickled whole
+        self._is_result = is_result
+
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            if self._is_result and obj in _received_classes:
+                return _sent_class, (_received_classes[obj],)
+            if (reduced := super().reducer_override(obj)) is not NotImplemented:
+                self.classes[id(obj)] = obj
+            return reduced
         if isinstance(obj, CodeType):  # cloudpickle would blank the file name, and tracebacks would lose their lines
             return marshal.loads, (marshal.dumps(obj),)
         if type(obj) is Tensor and (obj.is_cuda or _is_sliver(obj)):
@@ -46,10 +67,24 @@ def _is_sliver(tensor: Tensor) -> bool:
     return not tensor.is_sparse and tensor.untyped_storage().nbytes() > tensor.nbytes + 2**20
 
 
-def pack(value: object) -> bytes:
+def pack_result(value: object) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    _Pickler(buffer, is_result=True).dump(value)
     return buffer.getvalue()
+
+
+def _pack(value: object) -> bytes:
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, is_result=False)
+    pickler.dump((value, pickler.classes))  # which is full by the time that its turn comes
+    _sent_classes.update(pickler.classes)
+    return buffer.getvalue()
+
+
+def unpack_call(data: bytes) -> tuple[Callable[..., object], tuple[object, ...], dict[str, object]]:
+    call, classes = pickle.loads(data)
+    _received_classes.update({cls: number for number, cls in classes.items()})
+    return call
 
 
 def pack_call(fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
@@ -63,7 +98,7 @@ def pack_call(fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[
     for module in unimportable:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return pack((fn, args, kwargs))
+        return _pack((fn, args, kwargs))
     except Exception as error:
         named = {f"argument {place}": value for place, value in enumerate(args, 1)}
         named |= {f"argument `{name}`": value for name, value in kwargs.items()}
@@ -83,7 +118,7 @@ def _blame(named: dict[str, object], seen: set[int]) -> str | None:
             continue
         seen.add(id(value))
         try:
-            pack(value)
+            _pack(value)
         except Exception:
             inner = _blame({f"`{key}`": part for key, part in _parts(value).items()}, seen)
             return f"{inner}, used by {name}," if inner else f"{name} (a {type(value).__name__})"
@@ -92,11 +127,18 @@ def _blame(named: dict[str, object], seen: set[int]) -> str | None:
 
 def _parts(value: object) -> dict[str, object]:
     if inspect.isfunction(value):
-        captured = inspect.getclosurevars(value)
-        return {**captured.nonlocals, **captured.globals}
+        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        return {**inspect.getclosurevars(value).nonlocals, **used}
     if inspect.isclass(value):
         return {name: part for name, part in vars(value).items() if inspect.isfunction(part)}
     return {}
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a comprehension, a lambda or an inner function
+            yield from _names(constant)
 
 
 def cell_sources() -> dict[str, list[str]]:

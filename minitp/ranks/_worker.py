@@ -1,7 +1,6 @@
 """The program that each launched rank runs: wait for a function, call it, reply."""
 
 import os
-import pickle
 import shutil
 import signal
 import sys
@@ -16,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from ._backend import Meeting, stop_backend
-from ._errors import PeerLost
+from ._errors import PeerLost, TimedOut
 from ._messages import Connect, Leave, Reply, Run
-from ._shipping import EditWatcher, adopt_cell_sources, pack
+from ._shipping import EditWatcher, adopt_cell_sources, pack_result, unpack_call
 from .group import Group
 
 
@@ -72,7 +71,7 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         adopt_cell_sources(request.cell_sources)
         edits.forget_if_edited()
         group.link_bandwidth = request.link_bandwidth
-        fn, args, kwargs = pickle.loads(request.call)
+        fn, args, kwargs = unpack_call(request.call)
         result = fn(group, *args, **kwargs)
         if roll_call.in_step:
             roll_call.sign_off()
@@ -84,7 +83,8 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         text = "".join(traceback.format_exception(type(error), error, below_this_frame))
         if group._executor is not None and (cause := group._executor.failure()):
             text += f"The cause: {cause}"  # CUDA itself says only "unspecified launch failure"
-        return Reply(error=text, knock_on=isinstance(error, PeerLost), in_step=False)
+        knock_on, timed_out = isinstance(error, PeerLost), isinstance(error, TimedOut)
+        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, in_step=False)
     finally:
         edits.note_imports()
         sys.stdout.flush()
@@ -93,7 +93,7 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
 
 def _pack_result(result: object) -> bytes:
     try:
-        return pack(result)
+        return pack_result(result)
     except Exception as error:
         raise TypeError(
             f"cannot send the returned {type(result).__name__} back from the rank: {error}. "

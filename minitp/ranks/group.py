@@ -66,7 +66,7 @@ class Group:
     def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
         """Every rank's `x`, joined along `dim` in rank order."""
         x = torch.atleast_1d(self._checked(x))
-        self._agree(f"all_gather({describe(x)}, dim={range(x.dim())[dim]})")
+        self._agree(f"all_gather({describe(x)}, dim={_from_front(dim, x)})")
         with self._blocking("all_gather", (self.size - 1) * x.nbytes):
             stacked = self._stack(x)
         return stacked.flatten(0, 1) if dim == 0 else torch.cat(stacked.unbind(), dim)
@@ -75,7 +75,7 @@ class Group:
         """This rank's slice, along `dim`, of the sum of every rank's `x`."""
         x = self._checked(x)
         self._check_scatterable(x, dim)
-        self._agree(f"reduce_scatter({describe(x)}, dim={range(x.dim())[dim]})")
+        self._agree(f"reduce_scatter({describe(x)}, dim={_from_front(dim, x)})")
         with self._blocking("reduce_scatter", (self.size - 1) * x.nbytes // self.size):
             parts = self._deal(x.unflatten(dim, (self.size, x.shape[dim] // self.size)).movedim(dim % x.dim(), 0))
         return sum_partials(parts)
@@ -225,7 +225,7 @@ class Group:
             raise ValueError(f"the tensor is on {x.device}, but this rank is on {self.device}: use .to(group.device).")
 
     def _check_scatterable(self, x: Tensor, dim: int) -> None:
-        if x.shape[dim] % self.size:
+        if x.shape[_from_front(dim, x)] % self.size:
             raise ValueError(
                 f"cannot scatter {x.shape[dim]} rows (dim {dim} of {describe(x)}) evenly over {self.size} ranks: "
                 f"pad them to {x.shape[dim] + -x.shape[dim] % self.size}."
@@ -239,3 +239,9 @@ class Group:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Group, and any model that holds one, belongs to its own process")
+
+
+def _from_front(dim: int, x: Tensor) -> int:
+    if dim not in range(-x.dim(), x.dim()):
+        raise ValueError(f"dim={dim!r} is not a dimension of {describe(x)}.")
+    return dim % x.dim()

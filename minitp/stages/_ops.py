@@ -9,6 +9,7 @@ from torch import Tensor
 from ..p2p._run import why_unavailable
 from ..ranks import Group
 from ..ranks._errors import describe
+from ._autograd import autocast_dtype
 from .async_tp import Async
 from .fused import FusedStage
 from .ring import Ring
@@ -26,7 +27,7 @@ def all_gather_matmul(
     Differentiable, and overlapped in backward too. N_i may differ between ranks. `chunks` is the number of pieces
     per peer; None chooses. The results have `dim` outermost in memory.
     """
-    if not isinstance(weights, list | tuple) or not weights:
+    if not isinstance(weights, list | tuple | torch.nn.ParameterList) or not weights:
         raise TypeError("weights must be a list of one or more [K, N] tensors, as in all_gather_matmul(x, [w], group).")
     dim = _check(x, weights, group, dim)
     stage = best_stage(group, chunks)
@@ -81,7 +82,7 @@ def _check(x: Tensor, weights: Sequence[Tensor], group: Group, dim: int) -> int:
             f"dim={dim!r} must be a dimension of {describe(x)} other than the last, which the matmul sums."
         )
     for weight in weights:
-        if weight.dim() != 2 or weight.shape[0] != x.shape[-1] or weight.dtype != x.dtype:
+        if weight.dim() != 2 or weight.shape[0] != x.shape[-1] or autocast_dtype(weight) != autocast_dtype(x):
             raise ValueError(
                 f"cannot multiply {describe(x)} by {describe(weight)}. A weight is [K, N], with x's dtype and "
                 f"K = {x.shape[-1]}; for an nn.Linear, pass weight.T."

@@ -3,6 +3,8 @@
 After PyTorch's async tensor parallelism (2024). The schedules themselves are in `minitp.p2p.schedules`.
 """
 
+from numbers import Integral
+
 from torch import Tensor
 
 from ..p2p import schedules, split
@@ -18,10 +20,10 @@ class Async(FusedStage):
     """`chunks` is the number of equal pieces per peer. None chooses for each op, and does not cut where that loses."""
 
     def __init__(self, group: Group, chunks: int | None = None) -> None:
-        if chunks is not None and (isinstance(chunks, bool) or not isinstance(chunks, int) or chunks < 1):
+        if chunks is not None and (isinstance(chunks, bool) or not isinstance(chunks, Integral) or chunks < 1):
             raise ValueError(f"chunks must be a whole number from 1 up, or None to choose, not {chunks!r}.")
         super().__init__(group)
-        self.chunks = chunks
+        self.chunks = None if chunks is None else int(chunks)
 
     def gather_and_multiply(self, shard: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         run = executor(self.group).run

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ranks import Group
+from ._autograd import first_order
 
 __all__ = ["GatherFeatures", "GatherTokens", "ScatterTokens", "SumGradients", "SumPartials"]
 
@@ -19,6 +20,7 @@ class SumGradients(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.group.all_reduce(grad), None  # partial -> whole
 
@@ -31,6 +33,7 @@ class SumPartials(torch.autograd.Function):
         return group.all_reduce(partial)  # partial -> whole
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
@@ -45,6 +48,7 @@ class GatherFeatures(torch.autograd.Function):
         return torch.cat(pieces, dim=-1)  # [..., N/tp] -> [..., N]
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad.split(ctx.widths, dim=-1)[ctx.rank], None
 
@@ -58,6 +62,7 @@ class GatherTokens(torch.autograd.Function):
         return group.all_gather(x)  # [seq/tp, ...] -> [seq, ...]
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.group.reduce_scatter(grad), None
 
@@ -71,5 +76,6 @@ class ScatterTokens(torch.autograd.Function):
         return group.reduce_scatter(partial)  # [seq, ...] partial -> [seq/tp, ...]
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.group.all_gather(grad), None

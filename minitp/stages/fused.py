@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ._autograd import autocast, first_order
 from .stage import Stage
 
 __all__ = ["FusedStage"]
@@ -36,12 +36,12 @@ class FusedStage(Stage):
         """
 
     def column(self, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        ys = _GatherMatmul.apply(self, x.flatten(0, -2), *weights)
+        ys = _GatherMatmul.apply(self, autocast(x).flatten(0, -2), *map(autocast, weights))
         return [y.view(self.group.size * len(x), *x.shape[1:-1], y.shape[-1]) for y in ys]
 
     def row(self, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
         by_owner = x.unflatten(0, (self.group.size, len(x) // self.group.size))
-        y = _MatmulScatter.apply(self, by_owner.flatten(1, -2), weight, scale)
+        y = _MatmulScatter.apply(self, autocast(by_owner).flatten(1, -2), autocast(weight), scale)
         return y.view(*by_owner.shape[1:-1], y.shape[-1])
 
 
@@ -58,7 +58,7 @@ class _GatherMatmul(torch.autograd.Function):
         return tuple(ys)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grad_ys: Tensor) -> tuple[Tensor | None, ...]:
         gathered, *weights = ctx.saved_tensors
         _, shard_needs_grad, *weights_need_grad = ctx.needs_input_grad
@@ -90,7 +90,7 @@ class _MatmulScatter(torch.autograd.Function):
         return stage.multiply_and_scatter([x], [weight], scale, [])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_y: Tensor) -> tuple[None, Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
         grad_y = grad_y if ctx.scale == 1.0 else grad_y * ctx.scale
@@ -107,7 +107,7 @@ def multiply_all(products: list[Product]) -> None:
 
 
 def sum_of_products(xs: list[Tensor], weights: list[Tensor]) -> Tensor:
-    total = xs[0] @ weights[0]
+    total = torch.mm(xs[0], weights[0], out=xs[0].new_empty(len(xs[0]), weights[0].shape[1]))  # beyond autocast
     for x, weight in zip(xs[1:], weights[1:], strict=True):
         total.addmm_(x, weight)
     return total

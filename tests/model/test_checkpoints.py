@@ -41,6 +41,8 @@ def edited(checkpoint, tmp_path):
         {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
         {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
         {"rope_parameters": None, "rope_theta": 500},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **dict(list(LLAMA3.items())[:3])}},
+        {"hidden_act": "swish"},
     ],
 )
 def test_rope_in_either_form_equals_transformers(alone, edited, config):
@@ -54,6 +56,11 @@ def test_rope_in_either_form_equals_transformers(alone, edited, config):
         ({"config": {"model_type": "gpt2"}}, "model_type 'gpt2'"),
         ({"config": {"rope_parameters": {"rope_type": "yarn"}}}, "RoPE type 'yarn'"),
         ({"config": {"rope_parameters": {"rope_type": "llama3"}}}, "lacks factor"),
+        ({"config": {"rope_parameters": {"rope_theta": 50}, "rope_scaling": {"type": "default"}}}, "keep one"),
+        (
+            {"config": {"rope_parameters": {"rope_type": "llama3", **LLAMA3}, "original_max_position_embeddings": 8}},
+            "two values of original_max_position_embeddings, 8 and 512",
+        ),
         ({"config": {"hidden_act": "gelu"}}, "'gelu'"),
         ({"config": {"attention_dropout": 0.5}}, "attention_dropout 0.5"),
         ({"config": {"hidden_size": None}}, "lacks hidden_size"),
@@ -151,7 +158,7 @@ def test_a_saved_model_loads_in_transformers_and_on_other_ranks(pool, checkpoint
     source, target = checkpoint(name), tmp_path / "new" / "folder"
     pool(4).run(lambda group: minitp.save_model(minitp.load_model(source, group, stage, torch.float32), target))
     expected = dict(their_model(source, torch.float32).state_dict())
-    assert sorted(os.listdir(target)) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(target)) == ["config.json", "generation_config.json", "model.safetensors"]
     assert_close(dict(their_model(target, "auto").state_dict()), expected, rtol=0, atol=0)
     found = pool(3).run(lambda group: minitp.full_state_dict(minitp.load_model(target, group, "megatron")))
     assert_close(found[0], expected, rtol=0, atol=0)
@@ -170,3 +177,29 @@ def test_a_failed_save_raises_on_every_rank_and_keeps_the_old_files(pool, edited
         pool(2).run(run)
     assert all(words in str(caught.value) for words in ("rank 0 failed", "rank 1 failed", "disk full"))
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_tied_checkpoint_may_hold_the_head_alone(alone, checkpoint, edited):
+    embedding = load_file(checkpoint("starved") / "model.safetensors")["model.embed_tokens.weight"]
+    folder = edited("starved", tensors={"model.embed_tokens.weight": None, "lm_head.weight": embedding})
+    assert torch.equal(minitp.load_model(folder, alone).model.embed_tokens.weight, embedding)
+
+
+def test_a_tensor_in_two_files_is_refused(alone, edited):
+    folder = edited()
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    save_file({NORM: torch.ones(45)}, folder / "b.safetensors")
+    index = {"weight_map": {NORM: "a.safetensors", "other": "b.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=f"b.safetensors holds {NORM}, and so does"):
+        minitp.load_model(folder, alone)
+
+
+def test_saving_takes_the_tokenizer_along_and_replaces_none(alone, edited, tmp_path):
+    source, saved = edited(), tmp_path / "saved"
+    saved.mkdir()
+    for folder, name in ((source, "tokenizer.json"), (source, "tokenizer_config.json"), (saved, "tokenizer.json")):
+        (folder / name).write_text(folder.name, encoding="utf-8")
+    minitp.save_model(minitp.load_model(source, alone), saved)
+    texts = [(saved / name).read_text(encoding="utf-8") for name in ("tokenizer.json", "tokenizer_config.json")]
+    assert texts == ["saved", source.name]

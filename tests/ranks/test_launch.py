@@ -208,3 +208,22 @@ def test_importing_is_silent_and_needs_neither_cuda_nor_jupyter():
     script = f"import sys, minitp, torch; print(torch.cuda.is_initialized(), {heavy} & set(sys.modules))"
     done = python("-W", "error", "-c", script)
     assert (done.stdout, done.stderr) == ("False set()\n", "")
+
+
+def test_a_class_that_comes_back_from_the_ranks_is_left_as_it_was(pool):
+    cell = {"__name__": "__main__"}
+    exec("SCALE = 2\nclass Net:\n    rate = 1\n    def scale(self): return SCALE", cell)
+
+    def train(group, net):
+        type(net).rate, net.rank = 100, group.rank
+        return net
+
+    nets = pool(2).run(train, cell["Net"]())
+    cell["SCALE"] = 10
+    assert [(type(net), net.rank, net.rate, net.scale()) for net in nets] == [(cell["Net"], r, 1, 10) for r in (0, 1)]
+    assert pool(2).run(lambda group, net: net.scale(), cell["Net"]()) == [10, 10]
+
+
+def test_a_misspelt_setting_is_an_error(pool):
+    with pytest.raises(AttributeError, match="link_bandwidth is the only setting"):
+        pool(2).link_bandwith = 5e6

@@ -109,7 +109,7 @@ class CudaExecutor(Executor):
     def _follow_last_schedule(self) -> None:
         """They share the workspace, also when the caller has changed streams in between."""
         main = self.gpu.streams()[0]
-        if self._last_main is not None and self._last_main != main:
+        if self._last_main is not None and self._last_main.cuda_stream != main.cuda_stream:
             self.gpu.order(self._last_main, main)
         self._last_main = main
 

@@ -10,11 +10,11 @@ from ...ranks import Group
 from ...ranks._errors import describe
 from ._device import CudaDevice
 from ._executor import cuda_executor
-from ._gpu import Stream
 from ._launches import GEMM_SLOT, MOST_RANKS
 
 _SPARE_SMS = 2  # for the barrier kernels, and for copies within one GPU, which use SMs
 _POLLS_PER_SECOND = 4e6  # each is a trip to the L2 cache
+_compiled: set[object] = set()
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,14 @@ def gather_and_multiply_in_one_gemm(shard: Tensor, weight: Tensor, group: Group,
     arrived = shard.new_zeros(group.size, len(pieces), dtype=torch.int32)
     arrived[group.rank].fill_(1)
 
-    def multiply(_: Stream) -> None:
+    def multiply(flags: Tensor) -> None:
         late, timeout = executor.watch.table + 8 * MOST_RANKS * GEMM_SLOT, group._roll_call.timeout
-        multiply_on_arrival((out, gathered, weight, arrived), group.rank, piece_rows, tile, gpu.sms, late, timeout)
+        multiply_on_arrival((out, gathered, weight, flags), group.rank, piece_rows, tile, gpu.sms, late, timeout)
+
+    # Triton compiles at the first launch. Get that over with now, while no peer's kernel is waiting for us.
+    if (variant := (gathered.shape, weight.shape, weight.stride(), shard.dtype, piece_rows)) not in _compiled:
+        multiply(torch.ones_like(arrived))
+        _compiled.add(variant)
 
     def gather_into_one_gemm(dev: CudaDevice) -> None:
         staged = dev.symmetric_like(shard)
@@ -82,7 +87,8 @@ def gather_and_multiply_in_one_gemm(shard: Tensor, weight: Tensor, group: Group,
             for flag, piece in zip(arrived[peer], pieces, strict=True):
                 dev.copier.pull(gathered[peer, piece], staged.on(peer)[piece])
                 dev.custom(dev.copier, partial(gpu.write, address=flag.data_ptr(), value=1))
-        dev.custom(dev.main, multiply)  # last: streams can share a hardware queue, where it would block the copies
+        # Last, because streams can share a hardware queue, where the GEMM would hold up the copies that it waits for.
+        dev.custom(dev.main, lambda _: multiply(arrived))
         dev.join()
         dev.main.barrier()  # nobody overwrites `staged` while a peer still reads it
 

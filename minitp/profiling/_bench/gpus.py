@@ -113,7 +113,7 @@ def _trouble(group: Group, name: str, way: Callable[[], Tensor], expected: Tenso
     """Why PyTorch's op or Triton cannot run here, if so. Any other failure, and any wrong result, is an error."""
     try:
         found, trouble = way(), ""
-    except (RuntimeError, ImportError) as error:
+    except Exception as error:
         if name not in (PYTORCH, FLAG_GEMM) or not group._roll_call.in_step:
             raise
         trouble = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"

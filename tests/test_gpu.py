@@ -52,7 +52,12 @@ def test_check(ranks, check):
 
 def test_a_long_sequence(ranks):
     """Over 16K tokens, so that each kernel outlasts the launch of the next."""
-    assert ranks.run(lambda group: checks._mlp(group, 0, 9000, 512, torch.float16, 4)()) == [None] * ranks.size
+
+    def run(group):
+        mlp = checks._Mlp(group, 0, 9000, 512, torch.float16, 4)
+        return mlp.verify(mlp.run())
+
+    assert ranks.run(run) == [None] * ranks.size
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from .. import p2p
 from ..model import full_gradients, load_model
 from ..p2p import cuda, schedules
+from ..p2p._run import why_unavailable
 from ..p2p.cuda import _launches
 from ..p2p.cuda._executor import cuda_executor
 from ..p2p.cuda._one_gemm import gather_and_multiply_in_one_gemm
@@ -21,7 +22,8 @@ from ..profiling import profile
 from ..ranks import Group
 from ..ranks._devices import half_dtype
 from ..ranks._sums import sum_partials
-from ..stages import STAGES, all_gather_matmul, matmul_reduce_scatter
+from ..stages import STAGES, Stage, all_gather_matmul, matmul_reduce_scatter
+from ..stages.async_tp import Async
 
 _TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -57,46 +59,46 @@ def collectives(group: Group, scale: int) -> None:
 def fused_ops(group: Group, scale: int) -> None:
     """Both ops and all their gradients agree with the unsplit computation in float64."""
     for dtype, chunks in ((torch.float64, 3), (torch.float32, 1), (half_dtype(group), 4), (torch.float16, None)):
-        _mlp(group, 0, 13 * scale, 10 * scale, dtype, chunks)()
+        mlp = _Mlp(group, 0, 13 * scale, 10 * scale, dtype, chunks)
+        mlp.verify(mlp.run())
 
 
 def reuse(group: Group, scale: int) -> None:
     """Ops that follow each other on one workspace stay right while it grows, and whichever rank's GPU is late."""
-    verifications = []
-    cuda_executor(group, "this check")  # all ranks set it up together
-    for turn in range(2 * group.size):
+    mlps = [_Mlp(group, turn, (5 + 9 * turn) * scale, 10 * scale, torch.float32, 2) for turn in range(2 * group.size)]
+    for mlp in mlps:
+        mlp.verify(mlp.run())
+    results = []
+    for turn, mlp in enumerate(mlps):  # now that the kernels are loaded and the workspace is grown, nothing waits
         if turn % group.size == group.rank:
-            _stall(group, 0.05)
-        verifications.append(_mlp(group, turn, (5 + 9 * turn) * scale, 10 * scale, torch.float32, 2))
-    for verify in verifications:  # only now, so that nothing above waits for the GPU
-        verify()
+            _stall(group, 0.05, stream=3 * (turn // group.size))
+        results.append(mlp.run())
+    for mlp, found in zip(mlps, results, strict=True):
+        mlp.verify(found)
     p2p.release(group)
-    _mlp(group, 0, 5 * scale, 10 * scale, torch.float32, 2)()
+    mlps[0].verify(mlps[0].run())
 
 
 def no_host_sync(group: Group, scale: int) -> None:
     """Both ops return, forward and backward, while the GPU cannot move."""
-    xs, ups, downs, grads = _mlp_inputs(group, 0, 8 * scale, 8 * scale, torch.float32)
-
-    def step() -> tuple[Tensor, ...]:
-        x, up, down = (tensor[group.rank].detach().requires_grad_() for tensor in (xs, ups, downs))
-        y = matmul_reduce_scatter(all_gather_matmul(x, [up], group, chunks=2)[0], down, group, chunks=2)
-        return y, *torch.autograd.grad(y, (x, up, down), grads[group.rank])
-
-    expected = step()  # the first call loads kernels and makes the workspace, and may wait for that
-    step()  # and this one leaves torch's allocator with all that the next will need
+    mlp = _Mlp(group, 0, 8 * scale, 8 * scale, torch.float32, 2)
+    mlp.run()  # the first call loads kernels, makes the workspace and fills torch's allocator, and may wait for that
     group._settle()
     open_gate = _close_gate(group)
-    found = step()
+    found = mlp.run()
     open_gate()
-    assert_close(found, expected)
+    mlp.verify(found)
 
 
 def model(group: Group, scale: int) -> None:
     """Every stage gives the unsplit model's loss and gradients, over the fallback if there is no peer access."""
     tokens, labels = torch.randint(256, (2, 2, 5 + scale), generator=torch.Generator().manual_seed(0))
+    torch.set_float32_matmul_precision("highest")
+    stages: list[str | Stage] = [*STAGES]
+    if not why_unavailable(group):
+        stages.append(Async(group, chunks=2))  # at this size, `async` itself would choose not to overlap
     results = []
-    for on, stage in ((Group(None, group.device, timeout=60), "megatron"), *((group, stage) for stage in STAGES)):
+    for on, stage in ((Group(None, group.device, timeout=60), "megatron"), *((group, stage) for stage in stages)):
         llama = load_model("builtin", on, stage)
         loss = llama.loss(tokens, labels)
         loss.backward()
@@ -105,13 +107,12 @@ def model(group: Group, scale: int) -> None:
 
 
 def flag_gemm(group: Group, scale: int) -> None:
-    """The Triton GEMM agrees with cuBLAS, also when a peer is late."""
-    cuda_executor(group, "this check")  # all ranks set it up together
+    """The Triton GEMM agrees with cuBLAS, also when its pieces come late."""
     for dtype, rows, chunks in ((torch.float16, 70 * scale, 2), (torch.float32, 9, 1)):
         xs = _everyones(group, rows, rows, 40 * scale, dtype=dtype)
         weight = _everyones(group, 1, 24 * scale, 40 * scale, dtype=dtype)[group.rank].T
-        if group.rank == 0:
-            _stall(group, 0.05)
+        gather_and_multiply_in_one_gemm(-xs[group.rank], weight, group, chunks)  # compiles it, and leaves other values
+        _stall(group, 0.05, stream=3)
         found = gather_and_multiply_in_one_gemm(xs[group.rank], weight, group, chunks)
         _assert_near(found, xs.flatten(0, 1).double() @ weight.double())
 
@@ -140,28 +141,27 @@ CHECKS = (copy_and_reduce, collectives, fused_ops, reuse, no_host_sync, model, f
 WORK_WITHOUT_P2P = (fused_ops, model)
 
 
-def _mlp_inputs(group: Group, seed: int, rows: int, width: int, dtype: torch.dtype) -> list[Tensor]:
-    shapes = (rows, width), (width, width + 8), (width + 8, width), (rows, width)
-    return [_everyones(group, 4 * seed + i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
+class _Mlp:
+    """Both ops, one after the other, and their backward."""
 
+    def __init__(self, group: Group, seed: int, rows: int, width: int, dtype: torch.dtype, chunks: int | None) -> None:
+        torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on
+        shapes = (rows, width), (width, width + 8), (width + 8, width), (rows, width)
+        xs, ups, downs, grads = (_everyones(group, 4 * seed + i, *shape, dtype=dtype) for i, shape in enumerate(shapes))
+        self._group, self._chunks = group, chunks
+        self._inputs, self._grads = (xs, ups / width**0.5, downs / width**0.5), grads
 
-def _mlp(group: Group, seed: int, rows: int, width: int, dtype: torch.dtype, chunks: int | None) -> Callable[[], None]:
-    """Enqueue both ops and their backward. Returns a function that compares the results."""
-    xs, ups, downs, grads = _mlp_inputs(group, seed, rows, width, dtype)
-    ups, downs = ups / width**0.5, downs / width**0.5
-    mine = [tensor[group.rank].detach().requires_grad_() for tensor in (xs, ups, downs)]
-    y = matmul_reduce_scatter(
-        all_gather_matmul(mine[0], [mine[1]], group, chunks=chunks)[0], mine[2], group, chunks=chunks
-    )
-    found = y, *torch.autograd.grad(y, mine, grads[group.rank])
+    def run(self) -> tuple[Tensor, ...]:
+        group, chunks = self._group, self._chunks
+        x, up, down = (tensor[group.rank].detach().requires_grad_() for tensor in self._inputs)
+        y = matmul_reduce_scatter(all_gather_matmul(x, [up], group, chunks=chunks)[0], down, group, chunks=chunks)
+        return y, *torch.autograd.grad(y, (x, up, down), self._grads[group.rank])
 
-    def verify() -> None:
-        whole = [tensor.double().requires_grad_() for tensor in (xs, ups, downs)]
-        ys = (whole[0].flatten(0, 1) @ whole[1] @ whole[2]).sum(0).view_as(xs)
-        for value, expected in zip(found, (ys, *torch.autograd.grad(ys, whole, grads.double())), strict=True):
-            _assert_near(value, expected[group.rank])
-
-    return verify
+    def verify(self, found: tuple[Tensor, ...]) -> None:
+        xs, ups, downs = whole = [tensor.detach().double().requires_grad_() for tensor in self._inputs]
+        ys = (xs.flatten(0, 1) @ ups @ downs).sum(0).view_as(xs)
+        for value, expected in zip(found, (ys, *torch.autograd.grad(ys, whole, self._grads.double())), strict=True):
+            _assert_near(value, expected[self._group.rank])
 
 
 def _assert_near(found: Tensor, expected: Tensor) -> None:
@@ -174,15 +174,15 @@ def _everyones(group: Group, seed: int, *shape: int, dtype: torch.dtype = torch.
     return values.pin_memory().to(group.device, non_blocking=True) if group.device.type == "cuda" else values
 
 
-def _close_gate(group: Group) -> Callable[[], None]:
-    """Hold the current stream with our wait kernel, on a flag in host memory. Returns what sets the flag."""
+def _close_gate(group: Group, stream: int = 0) -> Callable[[], None]:
+    """Hold a stream (0 is main, 3 the copier) with our wait kernel, on a flag in host memory. Returns its opener."""
     gpu = cuda_executor(group, "this check").gpu
     with gpu.current():
         table = gpu.allocate_on_host(2 * _launches.TABLE_BYTES)  # never freed, since that would wait for the GPU
         flags = _launches.Flags(0, [table, table], table + _launches.TABLE_BYTES, timeout=40)
-        gpu.launch(gpu.streams()[0], flags.wait(1, 0))
+        gpu.launch(gpu.streams()[stream], flags.wait(1, 0))
     return lambda: setattr(ctypes.c_uint64.from_address(table + 8), "value", 1)
 
 
-def _stall(group: Group, seconds: float) -> None:
-    threading.Timer(seconds, _close_gate(group)).start()
+def _stall(group: Group, seconds: float, stream: int = 0) -> None:
+    threading.Timer(seconds, _close_gate(group, stream)).start()

@@ -57,13 +57,19 @@ def _survey() -> None:
 
 
 def _launch(needs_p2p: bool) -> Ranks:
-    """A rank on each GPU, or three ranks on the only one."""
-    gpus = torch.cuda.device_count()
-    ranks = launch(min(gpus, MOST_RANKS) if gpus > 1 else 3, device="cuda")
-    if needs_p2p and (reason := ranks.run(why_unavailable)[0]):
+    """A rank on each GPU. With only one, or with no P2P between them, three ranks on the first."""
+    if (gpus := torch.cuda.device_count()) > 1:
+        ranks = launch(min(gpus, MOST_RANKS), device="cuda")
+        if not (needs_p2p and (reason := ranks.run(why_unavailable)[0])):
+            return ranks
         ranks.close()
-        raise Skip(f"there is no P2P, because {reason}")
-    return ranks
+        print(f"Using one GPU, because {reason}.")
+    return _on_first_gpu(3)
+
+
+def _on_first_gpu(size: int) -> Ranks:
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    return launch(size, device="cuda")
 
 
 def _on_gpus(check: Callable[[Group, int], None]) -> None:
@@ -73,8 +79,7 @@ def _on_gpus(check: Callable[[Group, int], None]) -> None:
 
 
 def _sharing_one_gpu() -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    with launch(2, device="cuda") as ranks:
+    with _on_first_gpu(2) as ranks:
         ranks.run(checks.model, SCALE)
     print("2 ranks on one GPU give the unsplit model's loss and gradients.")
 
@@ -99,7 +104,8 @@ def _time_out() -> None:
 
 
 def _bench(size: int | None) -> None:
-    run_benchmark("cuda", size, True, size is None, lambda case: print(format_case(case) + "\n", flush=True))
+    flag_gemm = size is None and torch.cuda.get_device_capability(0) >= (8, 0)  # on a T4 it has no tensor cores
+    run_benchmark("cuda", size, True, flag_gemm, lambda case: print(format_case(case) + "\n", flush=True))
 
 
 # By name: how many GPUs it needs, and the job. The time-out comes late, because it raises a fault on the GPU.

@@ -21,7 +21,7 @@ from ..ranks import Group, RankError, launch
 from ..ranks._devices import automatic_choice, describe_hardware, describe_processor
 from ..ranks._launch import MOST_RANKS
 
-_PULL_BYTES = 64 * 2**20
+_PULL_BYTES = {"cpu": 2**26, "cuda": 2**29}  # enough to outlast the host's work, also on NVLink
 
 
 def survey() -> dict[str, Any]:
@@ -49,7 +49,7 @@ def survey() -> dict[str, Any]:
     }
 
 
-def measure_link(group: Group, nbytes: int = _PULL_BYTES) -> dict[str, Any]:
+def measure_link(group: Group, nbytes: int) -> dict[str, Any]:
     """The bytes per second that each rank pulls from each peer, with all ranks pulling at once."""
     found = {"kind": "measured", "hardware": describe_hardware(group), "no_p2p": why_unavailable(group)}
     if found["no_p2p"]:
@@ -73,7 +73,7 @@ def _link(gpus: int) -> dict[str, Any]:
     size, device = (min(gpus, MOST_RANKS), "cuda") if gpus > 1 else (2, "cpu")
     try:
         with launch(size, device=device, timeout=30) as ranks:
-            return ranks.run(measure_link)[0]
+            return ranks.run(measure_link, _PULL_BYTES[device])[0]
     except (RankError, OSError) as error:
         return {"error": str(error)}
 

@@ -1,6 +1,7 @@
 """A GPU rank's timeline: the kernels and copies that torch.profiler saw on the device, sorted into lanes."""
 
 import re
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ..p2p.streams import _STREAM_NAMES
 from ..ranks import Group
 from ..ranks._ledger import Activity, Span
 
+CLOCK_SLACK = 0.02  # seconds. The profiler drops what the GPU's clock, which drifts, puts outside of its window.
 _PULL = re.compile(PULL_LABEL.format(r"(\d+)", r"(\d+)"))
 _WAITING_KERNELS = ("signal_peer", "wait_for_peer", "barrier")
 _MOVING_KERNELS = ("peer_copy", "one_shot_all_reduce", "two_shot_all_reduce")
@@ -34,6 +36,7 @@ def mark_lanes(group: Group) -> list[str]:
         with torch.cuda.stream(stream):
             mark.fill_(1)
         group._settle()
+    time.sleep(CLOCK_SLACK)
     return list(_STREAM_NAMES[: len(streams)])
 
 
@@ -48,12 +51,12 @@ def device_events(events: Iterable[Any], when: Callable[[Any], float]) -> list[D
 def gpu_spans(rank: int, events: list[DeviceEvent], lanes: list[str]) -> list[Span]:
     """The last events are the marks of `mark_lanes`."""
     work = sorted((event for event in events if not event.is_label), key=lambda event: event.start)
-    if len(work) < len(lanes):
-        raise RuntimeError(
-            "torch.profiler saw nothing on the GPU. It needs CUPTI, which some containers forbid, and which only one "
-            "profiler can use at a time."
-        )
     work, marks = work[: -len(lanes)], work[-len(lanes) :]
+    if len({mark.stream for mark in marks}) < len(lanes) or len({mark.name for mark in marks}) > 1:
+        raise RuntimeError(
+            "torch.profiler lost some or all of the GPU's work. Try again. It needs CUPTI, which some containers "
+            "forbid, and which only one profiler can use at a time."
+        )
     lane_of = {mark.stream: lane for mark, lane in zip(marks, lanes, strict=True)}
     pulls = [(event, match) for event in events if event.is_label and (match := _PULL.fullmatch(event.name))]
 

@@ -19,7 +19,7 @@ from ..ranks import Group, Ranks
 from ..ranks._devices import describe_hardware
 from ..ranks._ledger import Span
 from ._cpu_spans import cpu_spans
-from ._gpu_spans import device_events, gpu_spans, mark_lanes
+from ._gpu_spans import CLOCK_SLACK, device_events, gpu_spans, mark_lanes
 from ._trace import RankSummary, Trace, kind_of_number
 
 _MARKER = "minitp clock"
@@ -50,6 +50,7 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
     group._settle()
     device = "cuda" if group.device.type == "cuda" else None
     with profiler.profile(use_device=device, profile_memory=True, use_kineto=True) as recording:
+        time.sleep(CLOCK_SLACK * group._on_gpu)
         group._agree("profile")  # start together: the profiler takes each rank a different time to start
         for _ in range(2):  # the first marker is slow
             with profiler.record_function(_MARKER):

@@ -46,7 +46,8 @@ def init(
         chosen = choose_device(1, device, link_bandwidth, timeout)
 
     if chosen.type == "cuda":
-        chosen = torch.device("cuda", torch.cuda.current_device())
+        bound = getattr(process_group, "bound_device_id", None)  # init_process_group does not make it the current one
+        chosen = bound or torch.device("cuda", torch.cuda.current_device())
     group = Group(process_group, chosen, timeout)
     group.link_bandwidth = link_bandwidth
     return group

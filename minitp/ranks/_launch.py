@@ -56,6 +56,8 @@ class Ranks:
         vars(self).update(size=size, device=device)
         self.link_bandwidth = link_bandwidth
         self._timeout = timeout
+        self._environment = dict(os.environ)  # so that a restart gets the same GPUs
+        self._no_p2p: str | None = None
         self._workers: list[Worker] = []
         self._in_step = self._closed = False
         self._start()
@@ -95,6 +97,7 @@ class Ranks:
             worker.forward_output()
         self._in_step = all(reply.in_step for reply in replies.values())
         if any(reply.error for reply in replies.values()):
+            self._no_p2p = max((reply.no_p2p for reply in replies.values() if reply.no_p2p), default=self._no_p2p)
             raise RankError(self._explain(replies))
         return [pickle.loads(replies[rank].result) for rank in range(self.size)]
 
@@ -124,7 +127,7 @@ class Ranks:
         self._clean_up = weakref.finalize(self, _clean_up, self._workers, self._folder, os.getpid())
         try:
             for _ in range(self.size):
-                self._workers.append(Worker(self._folder))
+                self._workers.append(Worker(self._folder, self._environment))
             self._expect_all(_START_TIMEOUT)  # each says when it has imported torch
             self._connect(_START_TIMEOUT)
         except BaseException:
@@ -135,7 +138,7 @@ class Ranks:
         store_path = os.path.join(self._folder, uuid.uuid4().hex)
         threads = max(1, min(cores(), torch.get_num_threads()) // self.size)
         for rank, worker in enumerate(self._workers):
-            worker.send(Connect(store_path, rank, self.size, self.device.type, threads, self._timeout))
+            worker.send(Connect(store_path, rank, self.size, self.device.type, threads, self._timeout, self._no_p2p))
         self._expect_all(patience)
         self._in_step = True
 

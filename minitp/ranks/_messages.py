@@ -13,6 +13,7 @@ class Connect:
     device: str
     threads: int
     timeout: float
+    no_p2p: str | None  # what earlier processes found out about the GPUs, at the cost of their lives
 
 
 @dataclass
@@ -34,4 +35,5 @@ class Reply:
     error: str | None = None  # a traceback
     knock_on: bool = False  # the error only follows from another rank's
     timed_out: bool = False  # the error is that another rank never came
+    no_p2p: str | None = None
     in_step: bool = True  # the group is fit for another run

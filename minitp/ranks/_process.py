@@ -52,7 +52,7 @@ class Printout:
 
 
 class Worker:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, environment: dict[str, str]) -> None:
         self.stdout, self.stderr = Printout(), Printout()
         ours, theirs = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_TIMEOUT, 0))
@@ -64,7 +64,7 @@ class Worker:
                 stdout=self.stdout.file,
                 stderr=self.stderr.file,
                 pass_fds=[theirs.fileno()],
-                env=_DEFAULTS | dict(os.environ) | _FIXED,
+                env=_DEFAULTS | environment | _FIXED,
                 start_new_session=True,
             )
         self.connection = Connection(ours.detach())

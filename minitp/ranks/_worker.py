@@ -48,7 +48,9 @@ def _connect(request: Connect) -> Group:
     meeting = Meeting(lambda _: store, request.rank, request.size, request.rank, request.timeout)
     process_group = meeting.start_backend(on_gpus=request.device == "cuda")
     device = torch.device("cuda", meeting.gpu) if request.device == "cuda" else torch.device("cpu")
-    return Group(process_group, device, request.timeout)
+    group = Group(process_group, device, request.timeout)
+    group._no_p2p = request.no_p2p
+    return group
 
 
 def _leave(group: Group, is_first_run: bool) -> None:
@@ -84,7 +86,7 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         if group._executor is not None and (cause := group._executor.failure()):
             text += f"The cause: {cause}"  # CUDA itself says only "unspecified launch failure"
         knock_on, timed_out = isinstance(error, PeerLost), isinstance(error, TimedOut)
-        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, in_step=False)
+        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, no_p2p=group._no_p2p, in_step=False)
     finally:
         edits.note_imports()
         sys.stdout.flush()

@@ -26,8 +26,8 @@ def test_kernels_and_copies_are_sorted_into_lanes():
         DeviceEvent("nccl:all_gather", 30, 5, 6, is_label=True),
         DeviceEvent("ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)", 30, 5, 6),
         DeviceEvent("a_users_kernel", 40, 6, 7),
-        DeviceEvent("the mark of the copier", 21, 9, 10),
-        DeviceEvent("the mark of main", 7, 8, 9),
+        DeviceEvent("a mark", 21, 9, 10),
+        DeviceEvent("a mark", 7, 8, 9),
     ]
     assert [(s.lane, s.activity, s.name, s.bytes) for s in gpu_spans(0, events, ["main", "copier"])] == [
         ("main", "wait", "barrier", 0),
@@ -38,8 +38,9 @@ def test_kernels_and_copies_are_sorted_into_lanes():
         ("link", "transfer", "ncclDevKernel_AllGather_RING_LL", 0),
         ("stream 40", "compute", "a_users_kernel", 0),
     ]
-    with pytest.raises(RuntimeError, match=r"saw nothing on the GPU.*CUPTI"):
-        gpu_spans(0, [], ["main"])
+    for incomplete in ([], events[:-1]):
+        with pytest.raises(RuntimeError, match=r"lost some or all.*CUPTI"):
+            gpu_spans(0, incomplete, ["main", "copier"])
 
 
 def test_a_gpu_trace_holds_every_pull(stand_in, tmp_path):
@@ -121,6 +122,7 @@ def test_several_gpus_beside_nccl_and_pytorch(stand_in, op):
 def test_a_variant_that_cannot_run_is_left_out_and_a_wrong_one_is_an_error(stand_in):
     run = partial(measure, function=gpus.measure_op, op="matmul_reduce_scatter", shape=(16, 24, 8), flag_gemm=False)
     assert "PyTorch symm_mem is left out: NotImplementedError" in stand_in(2, run)[0][1]
+    assert "is left out: its barrier needs atomics" in stand_in(2, run, by_rank={1: {"broken": "no atomics"}})[0][1]
     with pytest.raises(minitp.RankError, match="give different results"):
         stand_in(2, partial(run, pytorch=lambda *args: 2 * pytorchs_fallback(*args)))
 
@@ -145,7 +147,7 @@ def test_the_pipelined_and_the_serial_pulls_from_the_host_do_the_same_work(stand
                 call()
                 driver.synchronize()
                 work[name] = sum(event.name == "Memcpy HtoD" for event in driver.log)
-            return {"results": {name: {"median_ms": 1.0} for name in variants}}
+            return {"results": {name: {"median_ms": 1.0} for name in variants}, "notes": []}
 
         with mock.patch.object(one_gpu, "_time", once):
             one_gpu.pulls_from_host(group, 0.0, (32, 16, 8))

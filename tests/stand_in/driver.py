@@ -23,7 +23,13 @@ class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
+class _Config(ctypes.Structure):
+    _fields_ = (("shape", c_uint * 7), ("stream", c_uint64), ("attributes", POINTER(c_int)), ("count", c_uint))
+
+
 _SIGNATURES = {
+    "cuDeviceGetP2PAttribute": (POINTER(c_int), c_int, c_int, c_int),
+    "cuLaunchKernelEx": (POINTER(_Config), c_uint64, POINTER(c_void_p), c_void_p),
     "cuInit": (c_uint,),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDevicePrimaryCtxRetain": (_Out, c_int),
@@ -47,7 +53,7 @@ _SIGNATURES = {
     "cuModuleGetFunction": (_Out, c_uint64, c_char_p),
     "cuLaunchKernel": (c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p),
 }
-_NEED_NO_CONTEXT = ("cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent")
+_NEED_NO_CONTEXT = ("cuInit", "cuDeviceGet", "cuDeviceGetP2PAttribute", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent")
 _active = []
 
 
@@ -66,7 +72,7 @@ def _resolve(name):
 class Driver:
     """slow       the streams that pause before each step: 0 is main, then compute 0, compute 1 and the copier
     one_queue  all streams share one hardware queue, so a kernel that spins holds up everything behind it
-    broken     "no peer access", "wrong copies", "wrong loads", "lost flags" or "stuck copies"
+    broken     "no peer access", "wrong copies", "wrong loads", "lost flags", "no atomics" or "stuck copies"
     """
 
     def __init__(
@@ -75,7 +81,7 @@ class Driver:
         self.capability, self.uuid, self.broken, self.most_bytes = capability, uuid or f"GPU-{rank}", broken, most_bytes
         self.memory, self.complaints, self.log, self.calls = Memory(), [], [], Counter()
         self.fault = self.label = None
-        self.host_waits, self.is_stuck, self.may_leak, self.is_capturing = 0, False, False, False
+        self.host_waits, self.may_leak, self.is_capturing = 0, False, False
         self._folder, self._slow, self._one_queue = folder, slow, one_queue
         self._hardware, self.streams, self._events, self._modules, self._compiled = [], {}, [], [], []
         self._thread, self._ended = threading.local(), threading.Event()
@@ -195,7 +201,6 @@ class Driver:
         kinds = [self.memory.kind_at(address, nbytes) for address in (source, out)]
         name = "Memcpy {}to{}".format(*("H" if kind == "host" else "D" for kind in kinds))
         if kinds[0] == "imported" and self.broken == "stuck copies":
-            self.is_stuck = True
             return self.streams[stream].enqueue(name, self._ended.wait)
         lost = kinds[0] == "imported" and self.broken == "wrong copies"
         self.streams[stream].enqueue(name, lambda: ctypes.memmove(out, source, nbytes - lost))
@@ -228,6 +233,15 @@ class Driver:
 
         if (name, self.broken) not in (("signal_peer", "lost flags"), ("peer_copy", "wrong loads")):
             self.streams[stream].enqueue(name, run)
+
+    def cuLaunchKernelEx(self, pointer, function, parameters, extra):
+        config = pointer[0]
+        assert (config.count, config.attributes[0], config.attributes[2]) == (1, 8, -1)  # a priority of -1
+        self.cuLaunchKernel(function, *config.shape, config.stream, parameters, extra)
+
+    def cuDeviceGetP2PAttribute(self, value, attribute, source, target):
+        assert attribute == 3  # native atomics
+        value[0] = self.broken != "no atomics"
 
     def _release(self, address, kind):
         if not all(stream.is_idle() for stream in self.streams.values()):

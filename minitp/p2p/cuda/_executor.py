@@ -1,6 +1,9 @@
 """The life of a GPU rank's P2P layer: set-up, one schedule after another, and teardown."""
 
+import atexit
+import os
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -10,7 +13,7 @@ from .._executor import Executor, Unavailable, name_of
 from .._run import executor
 from ._arena import PAGE, Arena, Workspace, together
 from ._device import CudaDevice
-from ._gpu import Gpu, Stream
+from ._gpu import DriverError, Gpu, Stream
 from ._launches import MOST_RANKS, Flags
 from ._probe import PROBE_BYTES, Probe
 from ._watch import Watch
@@ -23,12 +26,15 @@ class CudaExecutor(Executor):
     def __init__(self, group: Group) -> None:
         if group.size > MOST_RANKS:
             raise Unavailable(f"minitp's kernels serve up to {MOST_RANKS} ranks, and this group has {group.size}")
+        if any(group._agree("the start of the P2P layer", vote=int(os.environ.get("MINITP_P2P") == "0"))):
+            raise Unavailable("MINITP_P2P is 0")
         self._group = group
         self._last_main: Stream | None = None
         together(group, "load minitp's kernels", self._load)
         with self.gpu.current():
             self._connect()
         self.workspace = Workspace(group, self.gpu)
+        atexit.register(self._linger)
 
     def costs(self, dtype: torch.dtype) -> Costs:
         """The link is measured. The rest are estimates, which have not been tuned on a GPU."""
@@ -60,11 +66,21 @@ class CudaExecutor(Executor):
         return self.watch.failure()
 
     def close(self) -> None:
+        atexit.unregister(self._linger)
         with self.gpu.current():
             self.workspace.keep(0)
             self._tables.free()
             self.watch.stop()
             self.gpu.free_on_host(self.watch.table)
+
+    def _linger(self) -> None:
+        """At exit, stay until the last schedule's closing barrier: until then, peers may be reading our memory.
+
+        This involves no other host. One that has more to do must not keep us here, nor take our exit for a mismatch.
+        """
+        if self._last_main is not None and self._group._roll_call.in_step and not self.failure():
+            with suppress(DriverError), self.gpu.current():
+                self.gpu.finishes(self._last_main, self._group._roll_call.timeout)
 
     def _load(self) -> None:
         self.gpu = Gpu(self._group.device)
@@ -86,11 +102,18 @@ class CudaExecutor(Executor):
             held.append(Arena(group, gpu, PROBE_BYTES))
             probe = Probe(group, gpu, held[-1], self._flags, self._tables.local)
             self._link_bandwidth = probe.run()
-        except Unavailable:
+        except Unavailable as reason:
             self.watch.stop()
-            if not any(group._agree("the end of the probe", vote=int(probe is not None and probe.is_stuck))):
-                for arena in held:  # freeing would wait for a stuck transfer
-                    arena.free()
+            if any(group._agree("the end of the probe", vote=int(probe is not None and probe.spoilt_the_gpu))):
+                # Every later synchronisation, and every kernel that has yet to be loaded, would wait for it or fail.
+                group._no_p2p = str(reason)
+                group._roll_call.give_up()
+                raise RankError(
+                    f"{reason}. That has left the GPU unusable for this process. The next ranks.run starts new "
+                    "processes, which use the `ring` stage's transport. Under torchrun, set MINITP_P2P=0 for that."
+                ) from None
+            for arena in held:
+                arena.free()
             raise
         held[-1].free()
 

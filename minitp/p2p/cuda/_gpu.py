@@ -16,6 +16,7 @@ from ._sources import kernel_source
 
 Stream = torch.cuda.Stream
 _HANDLE_BYTES = 64
+_HIGH = -1  # a priority
 
 
 class DriverError(RuntimeError):
@@ -36,8 +37,9 @@ class Gpu:
         properties = torch.cuda.get_device_properties(device)
         self.capability, self.sms = (properties.major, properties.minor), properties.multi_processor_count
         # The copier's kernels are tiny and hold up transfers, so they go ahead of a matmul's waiting blocks.
-        self.side_streams = [torch.cuda.Stream(device, priority=priority) for priority in (0, 0, -1)]
+        self.side_streams = [torch.cuda.Stream(device, priority=priority) for priority in (0, 0, _HIGH)]
         self._functions: dict[str, Any] = {}  # by kernel name, or by the text of a changed kernel
+        self._configurations: dict[tuple[int, int, int], Any] = {}
         with self.current():
             self._event = self._call("cuEventCreate", int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
@@ -64,7 +66,10 @@ class Gpu:
     def launch(self, stream: Stream, launch: Launch, source: str | None = None) -> None:
         pointers = (ctypes.c_void_p * len(launch.arguments))(*map(ctypes.addressof, launch.arguments))
         function, shape = self._functions[source or launch.kernel], (launch.blocks, 1, 1, launch.threads, 1, 1)
-        self._call("cuLaunchKernel", function, *shape, 0, stream.cuda_stream, ctypes.addressof(pointers), 0)
+        if launch.is_urgent:
+            self._call("cuLaunchKernelEx", self._urgent(stream, launch), function, ctypes.addressof(pointers), 0)
+        else:
+            self._call("cuLaunchKernel", function, *shape, 0, stream.cuda_stream, ctypes.addressof(pointers), 0)
 
     def copy(self, stream: Stream, out: int, source: int, nbytes: int) -> None:
         """Between two GPUs, or a GPU and pinned host memory, a copy engine does this and no SM."""
@@ -84,11 +89,11 @@ class Gpu:
 
     def finishes(self, stream: Stream, seconds: float) -> bool:
         """Wait for the stream, but not for ever."""
-        deadline = time.monotonic() + seconds
+        start = time.monotonic()
         while (result := self._driver.cuStreamQuery(stream.cuda_stream)[0]).name == "CUDA_ERROR_NOT_READY":
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - start) > seconds:
                 return False
-            time.sleep(0.001)
+            time.sleep(waited / 50)
         self._check("cuStreamQuery", result)
         return True
 
@@ -129,6 +134,23 @@ class Gpu:
         """Memory of this GPU, as bytes. The tensor does not own it."""
         interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+
+    def has_atomics_with(self, other: int) -> bool:
+        """Over NVLink, and not over PCIe. minitp needs none, but PyTorch's barrier does."""
+        attribute = self._driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        pair = (self._call("cuDeviceGet", index) for index in (self.device.index or 0, other))
+        return bool(self._call("cuDeviceGetP2PAttribute", attribute, *pair))
+
+    def _urgent(self, stream: Stream, launch: Launch) -> Any:
+        """A launch at the copier's priority, whatever its stream's."""
+        if (key := (stream.cuda_stream, launch.blocks, launch.threads)) not in self._configurations:
+            config, priority = self._driver.CUlaunchConfig(), self._driver.CUlaunchAttribute()
+            priority.id, priority.value.priority = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PRIORITY, _HIGH
+            config.hStream, config.gridDimX, config.blockDimX = key
+            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = config.numAttrs = 1
+            config.attrs = [priority]
+            self._configurations[key] = config
+        return self._configurations[key]
 
     def _call(self, name: str, *arguments: object) -> Any:
         result, *values = getattr(self._driver, name)(*arguments)

@@ -40,6 +40,7 @@ class Launch:
     blocks: int
     threads: int
     arguments: tuple[Any, ...]  # ctypes values, in the order of the kernel's parameters
+    is_urgent: bool = False  # a peer is waiting for it, so it must not queue behind another stream's matmul
 
 
 def peer_copy(out: int, source: int, nbytes: int, most_blocks: int = _MOST_BLOCKS) -> Launch:
@@ -62,7 +63,7 @@ class Flags:
 
     def signal(self, stream: int, peer: int) -> Launch:
         epoch = self._next("to", peer, stream)
-        return Launch("signal_peer", 1, 1, (self._team, c_int(stream), c_int(peer), epoch))
+        return Launch("signal_peer", 1, 1, (self._team, c_int(stream), c_int(peer), epoch), is_urgent=True)
 
     def wait(self, peer: int, its_stream: int) -> Launch:
         epoch = self._next("from", peer, its_stream)

@@ -23,9 +23,9 @@ _TIMED_COPIES = 8
 class Probe:
     def __init__(self, group: Group, gpu: Gpu, arena: Arena, flags: _launches.Flags, table: Tensor) -> None:
         self._group, self._gpu, self._arena, self._flags, self._table = group, gpu, arena, flags, table
-        self._stream = gpu.side_streams[-1]  # if it sticks, the caller's stream can still serve the fallback
+        self._stream = gpu.side_streams[-1]
         self._peers = [(group.rank + step) % group.size for step in range(1, group.size)]
-        self.is_stuck = False
+        self.spoilt_the_gpu = False  # a transfer is stuck, or has faulted
 
     def run(self) -> float:
         """Raises Unavailable on all ranks, or returns the bytes per second that this rank could pull."""
@@ -76,13 +76,14 @@ class Probe:
         start = time.perf_counter()
         for _ in range(_TIMED_COPIES):
             self._gpu.copy(self._stream, self._arena.local.data_ptr() + half, source, half)
-        self._gpu.synchronize()
+        self._finish()
         self._bandwidth = _TIMED_COPIES * half / (time.perf_counter() - start)
 
     def _finish(self) -> None:
+        self.spoilt_the_gpu = True
         if not self._gpu.finishes(self._stream, min(_PATIENCE, self._group._roll_call.timeout / 2)):
-            self.is_stuck = True
             raise RuntimeError("the transfer never finished")
+        self.spoilt_the_gpu = False
 
 
 def _pattern(rank: int) -> Tensor:

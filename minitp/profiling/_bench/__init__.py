@@ -14,6 +14,7 @@ from .timing import BLOCKING, FLOOR, Case, Record
 FORMAT = 1
 _QUICK_SHARE = 1 / 6
 _COLUMNS = {
+    "host_ms": ("host ms", "{:.3f}"),
     "over_floor": ("over floor", "{:.2f}x"),
     "overlap_efficiency": ("overlap eff.", "{:.2f}"),
     "bytes": ("bytes received", "{:,}"),

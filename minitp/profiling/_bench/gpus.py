@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...p2p._run import why_unavailable
+from ...p2p.cuda._executor import cuda_executor
 from ...p2p.cuda._one_gemm import gather_and_multiply_in_one_gemm
 from ...ranks import Group
 from ...ranks._devices import half_dtype
@@ -15,7 +16,7 @@ from ...ranks.group import _all_gather
 from ...stages import all_gather_matmul, matmul_reduce_scatter
 from ...stages.ring import Ring
 from .baselines import BlockingP2P
-from .timing import FLOOR, P2P_BLOCKING, Case, Record, compare, path_of, verdict
+from .timing import FLOOR, P2P_BLOCKING, Case, Record, compare, host_bound, path_of, verdict
 
 NCCL, PYTORCH, FLAG_GEMM = "NCCL + cuBLAS", "PyTorch symm_mem", "flag-waiting GEMM"
 _GATHER, _SCATTER = "all_gather_matmul", "matmul_reduce_scatter"
@@ -56,15 +57,20 @@ def measure_op(group: Group, share: float, op: str, shape: tuple[int, int, int],
         ways.pop(FLAG_GEMM, None)
     for name in list(ways):
         no_p2p = name in (P2P_BLOCKING, PYTORCH, FLAG_GEMM) and why_unavailable(group)
-        if trouble := no_p2p or _trouble(group, name, ways[name], expected):
+        if trouble := no_p2p or (name == PYTORCH and _no_atomics(group)) or _trouble(group, name, ways[name], expected):
             notes.append(f"{name} is left out: {trouble}.")
             del ways[name]
 
-    record = compare(group, {FLOOR: lambda: x @ weight} | ways, None, share * _SECONDS, blocking=NCCL)
+    variants = {FLOOR: lambda: x @ weight} | ways
+    record = compare(group, variants, None, share * _SECONDS, blocking=NCCL)
     results = record["results"]
-    notes.append(path_of(record))
+    notes += [path_of(record), *host_bound(group, variants, record)]
     if (efficiency := results["async"]["overlap_efficiency"]) is not None:
         notes.append(f"async's overlap efficiency is {verdict(efficiency, _TARGET_EFFICIENCY)}.")
+        if (ceiling := 1 / (results[NCCL]["over_floor"] - 1)) < 1:
+            notes.append(
+                f"The matmul is shorter than NCCL's transfer: at that link speed, at most {ceiling:.2f} can hide."
+            )
     if PYTORCH in results:
         speed = results[PYTORCH]["median_ms"] / results["async"]["median_ms"]
         notes.append(f"async's speed over PyTorch's is {verdict(speed, 1.0)}.")
@@ -100,6 +106,13 @@ def _scatters(group: Group, x: Tensor, weight: Tensor) -> Ways:
         PYTORCH: lambda: _pytorch(group, "fused_matmul_reduce_scatter", x, weight, "sum", 0),
         "async": lambda: matmul_reduce_scatter(x, weight, group),
     }
+
+
+def _no_atomics(group: Group) -> str:
+    gpu = cuda_executor(group, "the benchmark").gpu
+    has_them = all(gpu.has_atomics_with(peer) for peer in range(group.size) if peer != group.rank)
+    everywhere = all(group._agree("the check for atomics", vote=int(has_them)))
+    return "" if everywhere else "its barrier needs atomics between GPUs, and would hang without them"
 
 
 def _pytorch(group: Group, op: str, *args: object) -> Tensor:

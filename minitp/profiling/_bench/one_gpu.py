@@ -14,7 +14,7 @@ from ...p2p.cuda._executor import CudaExecutor, cuda_executor
 from ...p2p.streams import Device
 from ...ranks import Group
 from ...ranks._devices import half_dtype
-from .timing import FLOOR, Case, Record, Variants, interleave, summarise, verdict
+from .timing import FLOOR, Case, Record, Variants, host_bound, interleave, summarise, verdict
 
 _SECONDS = 6.0
 _TARGET_BANDWIDTH = 0.9
@@ -29,7 +29,7 @@ def cases() -> list[Case]:
     return [
         # The host's link is about 8 times slower than NVLink, so it takes a wide output to balance the matmul.
         case("overlap, with 7 of 8 shards pulled from pinned host memory", pulls_from_host, 8192, 4096, 12288),
-        case("wave quantization", waves, 8192, 4096, 3584),
+        case("wave quantization", waves, 8192, 16384, 3584),  # deep, so that a chunk outlasts its launch
         case("a copy from pinned host memory beside a GEMM", copy_beside_gemm, 8192, 8192, 16384),
         Case("our kernels' bandwidth", "256 MiB", partial(bandwidths, nbytes=256 * 2**20)),
     ]
@@ -82,7 +82,7 @@ def pulls_from_host(group: Group, share: float, shape: Shape) -> Record:
         if name != "copies alone":
             efficiency = 1 - (result["median_ms"] - floor) / exposed if exposed > 0 else None
             result |= {"over_floor": result["median_ms"] / floor, "overlap_efficiency": efficiency}
-    return record | {"notes": ["The link is the host's, not NVLink, and there is no peer to wait for."]}
+    return record | {"notes": [*record["notes"], "The link is the host's, not NVLink, and there is no peer."]}
 
 
 def waves(group: Group, share: float, shape: Shape) -> Record:
@@ -145,7 +145,7 @@ def bandwidths(group: Group, share: float, nbytes: int) -> Record:
         record["results"][name]["gb_per_s"] = speed
     shares = {name: speed / speeds["device copy"] for name, speed in speeds.items() if name != "device copy"}
     notes = [f"{name} over the device copy is {verdict(ratio, _TARGET_BANDWIDTH)}." for name, ratio in shares.items()]
-    return record | {"notes": ["GB/s counts the bytes read and the bytes written.", *notes]}
+    return record | {"notes": [*record["notes"], "GB/s counts the bytes read and the bytes written.", *notes]}
 
 
 def _operands(group: Group, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
@@ -170,7 +170,10 @@ def _time(group: Group, share: float, variants: Variants) -> Record:
     for warm_up in variants.values():
         warm_up()
     record = summarise(interleave(group, variants, share * _SECONDS))
-    return record | {"dtype": str(half_dtype(group)).removeprefix("torch.")}
+    return record | {
+        "notes": host_bound(group, variants, record),
+        "dtype": str(half_dtype(group)).removeprefix("torch."),
+    }
 
 
 def _over(record: Record, floor: str) -> Record:

@@ -101,6 +101,20 @@ def path_of(record: Record) -> str:
     return f"async took the {'overlapped' if overlapped else 'blocking'} path."
 
 
+def host_bound(group: Group, variants: Variants, record: Record) -> list[str]:
+    """Adds each variant's `host_ms`, the time to enqueue it. Returns a note if that is what was measured."""
+    for name, call in variants.items():
+        group._settle()
+        group._agree("the start of a timing")
+        start = time.perf_counter()
+        for _ in range(_calls(group)):
+            call()
+        record["results"][name]["host_ms"] = 1e3 * (time.perf_counter() - start) / _calls(group)
+    group._settle()
+    names = [name for name, result in record["results"].items() if result["host_ms"] > 0.8 * result["median_ms"]]
+    return [f"These times are the host's launches, and not the GPU's work: {'; '.join(names)}."] if names else []
+
+
 def verdict(figure: float, target: float) -> str:
     return f"{figure:.2f}, against a target of {target:.2f}: {'met' if figure >= target else 'missed'}"
 

@@ -25,7 +25,7 @@ def run_check(group, driver, check, scale=1):
 @pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
 def test_the_checks_that_real_gpus_run(stand_in, check):
     for calls in stand_in(3, run_check, check):
-        assert calls["cuLaunchKernel"] > 10  # the probe alone launches fewer
+        assert calls["cuLaunchKernel"] + calls["cuLaunchKernelEx"] > 10  # the set-up alone launches 8
 
 
 @pytest.mark.parametrize("size", [1, 2])

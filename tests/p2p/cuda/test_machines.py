@@ -1,5 +1,7 @@
 """Machines that are not a healthy NVSwitch box: no peer access, lying drivers, old GPUs, shared GPUs, dead peers."""
 
+import atexit
+import os
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -26,18 +28,17 @@ from tests.stand_in import installed
         ("wrong copies", "rank 1 could not read .* copy engine: the data from rank 2 arrived wrong"),
         ("wrong loads", "rank 1 could not read .* from a kernel: the data from rank 2 arrived wrong"),
         ("lost flags", "ranks 0, 2 could not receive a peer's signal: the flag from rank 1 never arrived"),
-        ("stuck copies", "could not read .* never finished"),
+        ("switched off", "MINITP_P2P is 0"),
         ("no NVRTC", "rank 1 could not load minitp's kernels: pip install"),
     ],
 )
 def test_one_bad_gpu_makes_all_ranks_fall_back_and_say_why(stand_in, broken, reason):
     def run(group, driver):
-        driver.may_leak = broken == "stuck copies"
         nvrtc = mock.Mock(side_effect=ImportError("pip install")) if driver.broken == "no NVRTC" else _gpu.nvrtc
         with (
             warnings.catch_warnings(record=True) as said,
             mock.patch.object(_gpu, "nvrtc", nvrtc),
-            mock.patch.object(_probe, "_PATIENCE", 0.5 if driver.broken == "stuck copies" else 30),
+            mock.patch.dict(os.environ, {"MINITP_P2P": str(int(driver.broken != "switched off"))}),
             group.count() as traffic,
         ):
             warnings.simplefilter("always")
@@ -87,9 +88,33 @@ def test_gpus_are_told_apart_by_uuid_when_each_process_sees_only_a_gpu_0(pool, t
     assert pool(2).run(run) == [(backend, auto, (0,))] * 2
 
 
-def keep_installed(group, folder):
-    group.stand_in = installed(group, folder)
+def keep_installed(group, folder, **options):
+    group.stand_in = installed(group, folder, **options)
     group.driver = group.stand_in.__enter__()
+
+
+def test_a_link_that_stalls_is_an_error_and_the_next_run_falls_back(stand_in_folder):
+    def stall(group):
+        keep_installed(group, stand_in_folder, broken="stuck copies")
+        with mock.patch.object(_probe, "_PATIENCE", 0.2):
+            why_unavailable(group)
+
+    with minitp.launch(2, device="cpu") as ranks:
+        with pytest.raises(minitp.RankError, match=r"never finished.*The next ranks.run.*MINITP_P2P=0"):
+            ranks.run(stall)
+        assert all("never finished" in reason for reason in ranks.run(why_unavailable))
+
+
+def test_a_process_does_not_exit_before_its_last_barrier(stand_in):
+    def run(group, driver):
+        with mock.patch.object(atexit, "register") as register:
+            p2p.run(group, lambda dev: None)
+        checks._stall(group, 0.3)
+        p2p.run(group, lambda dev: dev.main.barrier())
+        register.call_args.args[0]()
+        return driver.current_stream.is_idle()
+
+    assert stand_in(2, run) == [True, True]
 
 
 def test_a_kernel_that_times_out_names_its_peer_and_the_next_run_works(stand_in_folder):

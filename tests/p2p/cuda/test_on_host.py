@@ -5,7 +5,7 @@ import torch
 
 from minitp.p2p import cuda
 from minitp.p2p.cuda import _launches
-from minitp.p2p.cuda.host import _runner
+from minitp.p2p.cuda.host import _runner, _scenarios
 from minitp.p2p.cuda.host._scenarios import Scenario
 from minitp.ranks._sums import sum_partials
 
@@ -92,6 +92,12 @@ def test_a_wait_for_a_signal_that_never_comes_ends():
         scenario.check({})
 
 
+def test_a_wait_for_an_equal_epoch_is_caught(monkeypatch):
+    monkeypatch.setattr(_scenarios, "_TIMEOUT", 1.0)
+    with pytest.raises(cuda.KernelError, match="ran out of time"):
+        cuda.check_on_host(planted("wait_for_peer", "flags.cuh", "index) < epoch", "index) != epoch"))
+
+
 def test_an_endless_loop_ends(monkeypatch):
     monkeypatch.setattr(_runner, "_RUN_SECONDS", 1)
     with pytest.raises(cuda.KernelError, match="did not finish within 1 s"):
@@ -99,7 +105,7 @@ def test_an_endless_loop_ends(monkeypatch):
 
 
 def test_epochs_pass_32_bits():
-    scenario = Scenario(3)
+    scenario = Scenario(3, timeout=60)
     for flags in scenario.flags:
         flags._epochs["barrier", 0] = 2**32 - 3
     scenario.passing_along(with_barriers=True)
@@ -109,7 +115,7 @@ def test_epochs_pass_32_bits():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    scenario = Scenario(2)
+    scenario = Scenario(2, timeout=60)
     for parts, scale in (([every], 1.0), ([every, every.roll(1)], 0.5), ([every, every.roll(777)], 1.1)):
         out = scenario.expect(0, sum_partials(parts, scale=scale), "a sum")
         addresses = [scenario.memory.put(part) for part in parts]

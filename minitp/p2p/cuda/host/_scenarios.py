@@ -25,14 +25,14 @@ def check_on_host(source: str, ranks: int = 3) -> None:
     """Run a changed or unchanged kernel on the CPU, with ranks as threads, and compare its results with torch's.
 
     It keeps the name and parameters of one of `KERNELS`. Raises `KernelError` on a data race, a wait that never ends,
-    a stray access or a wrong number. The source is compiled and run as it is: this is no sandbox.
+    a stray write or a wrong number. The source is compiled and run as it is: this is no sandbox.
     """
     name = entry_of(source)
     if name not in KERNELS:
         raise ValueError(f"there is no check for a kernel named {name}. Keep one of the names {', '.join(KERNELS)}.")
     if isinstance(ranks, bool) or not isinstance(ranks, int) or not 2 <= ranks <= MOST_RANKS:
         raise ValueError(f"ranks must be from 2 to {MOST_RANKS}, not {ranks!r}.")
-    scenario = Scenario(ranks)
+    scenario = Scenario(ranks, _TIMEOUT)
     if name == "peer_copy":
         scenario.copies()
     elif name == "reduce":
@@ -41,11 +41,12 @@ def check_on_host(source: str, ranks: int = 3) -> None:
         scenario.all_reduces(name)
     else:
         scenario.passing_along(with_barriers=name == "barrier")
+        scenario.running_ahead()
     scenario.check({name: source})
 
 
 class Scenario:
-    def __init__(self, size: int, timeout: float = _TIMEOUT) -> None:
+    def __init__(self, size: int, timeout: float) -> None:
         self.size, self.memory = size, Memory()
         self.launches: list[list[Launch]] = [[] for _ in range(size)]
         tables = [self.memory.put(torch.zeros(TABLE_BYTES, dtype=torch.uint8)) for _ in range(size)]
@@ -64,6 +65,13 @@ class Scenario:
                 launches += [flags.barrier(0)] if with_barriers else [flags.signal(0, reader), flags.wait(source, 0)]
                 launches.append(_launches.peer_copy(self.expect(rank, values[source], "a box"), boxes[source], 1024))
                 launches += [flags.barrier(0)] if with_barriers else [flags.signal(3, source), flags.wait(reader, 3)]
+
+    def running_ahead(self) -> None:
+        """Two streams send several signals before the first is waited for, as in a chunked scatter."""
+        for rank, (flags, launches) in enumerate(zip(self.flags, self.launches, strict=True)):
+            senders = (1, 1, 1, 2)
+            launches += [*(flags.signal(stream, (rank + 1) % self.size) for stream in senders), flags.barrier(1)]
+            launches += [flags.wait((rank - 1) % self.size, stream) for stream in senders]
 
     def copies(self) -> None:
         for nbytes in (0, 1, 15, 16, 17, 700, 16 * 2**10 + 53):

@@ -1,5 +1,6 @@
 """minitp: from naive tensor parallelism to async-TP, small enough to read."""
 
+from . import analysis
 from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, load_tokenizer, save_model
 from .profiling import Trace, profile
 from .ranks import Group, RankError, init, launch
@@ -13,6 +14,7 @@ __all__ = [
     "RankError",
     "Trace",
     "all_gather_matmul",
+    "analysis",
     "clip_grad_norm_",
     "full_gradients",
     "full_state_dict",

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from . import __version__
+from .analysis._command import predict
 from .p2p import cuda
 from .profiling._bench import format_case, run_benchmark
 from .ranks import RankError
@@ -107,6 +108,9 @@ def _doctor(
     if as_json:
         print(json.dumps([asdict(outcome) for outcome in outcomes], indent=2))
     raise typer.Exit(int(any(outcome.status in ("failed", "not run") for outcome in outcomes)))
+
+
+_app.command("predict")(predict)
 
 
 def main() -> None:

@@ -22,7 +22,8 @@ def release(group: Group) -> None:
     group._agree("p2p.release()")
     if group._executor is not None:
         group._executor.close()
-        group._executor = None
+        if group.device.type != "meta":  # a recorder has nothing to make anew
+            group._executor = None
 
 
 def why_unavailable(group: Group) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from ._tables import decimals_for
 from ._trace import Trace
 
 if TYPE_CHECKING:
@@ -32,9 +33,10 @@ def plot_timelines(traces: Mapping[str, Trace]) -> "Figure":
     panels = figure.subplots(len(traces), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (name, trace) in zip(panels, traces.items(), strict=True):
         _draw(panel, trace)
-        figures = (
-            f"{trace.time * 1e3:.1f} ms, of which {trace.exposed_communication * 1e3:.1f} ms exposed communication"
+        time, exposed = (
+            f"{1e3 * each:.{decimals_for(trace)}f} ms" for each in (trace.time, trace.exposed_communication)
         )
+        figures = f"{time}, of which {exposed} exposed communication"
         panel.set_title(f"{name}: {figures}" if name else figures, loc="left", fontsize=10)
     panels[-1].set_xlim(0, 1010 * max(trace.time for trace in traces.values()))
     panels[-1].set_xlabel("\n".join(["time (ms)", *dict.fromkeys(trace._label() for trace in traces.values())]))

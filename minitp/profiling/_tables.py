@@ -10,6 +10,11 @@ def noisy(value: float, unit: str, decimals: int = 1) -> str:
     return f"~{value:.{decimals}f} {unit}"
 
 
+def decimals_for(trace: Trace) -> int:
+    """Of a time in milliseconds."""
+    return 1 if trace.time >= 0.01 else 3
+
+
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The first column is aligned left, and the others right."""
     # Leave measurements room to grow, or a slow run would move the header and the exact columns.
@@ -23,15 +28,12 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def summary_table(traces: Mapping[str, Trace]) -> str:
     """A row for each trace, and a last line that says what kind of number these are, and on what hardware."""
-    rows = [
-        [
-            name,
-            *(noisy(1e3 * seconds, "ms") for seconds in (trace.time, trace.compute_time, trace.exposed_communication)),
-            f"{trace.bytes:,}",
-            noisy(trace.peak_memory / 2**20, "MiB"),
-        ]
-        for name, trace in traces.items()
-    ]
+    rows = []
+    for name, trace in traces.items():
+        seconds = trace.time, trace.compute_time, trace.exposed_communication
+        times = [noisy(1e3 * each, "ms", decimals_for(trace)) for each in seconds]
+        cells = [*times, f"{trace.bytes:,}", noisy(trace.peak_memory / 2**20, "MiB")]
+        rows.append([name, *(cell.removeprefix("~" * (trace.kind == "modelled")) for cell in cells)])
     table = format_table(["", "time", "compute", "exposed comm.", "bytes received", "peak memory"], rows)
     labelled: dict[str, list[str]] = {}
     for name, trace in traces.items():

@@ -76,7 +76,9 @@ def patched_torch(driver):
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
     major, minor = driver.capability
-    properties = SimpleNamespace(name="stand-in", major=major, minor=minor, multi_processor_count=4, uuid=driver.uuid)
+    properties = SimpleNamespace(
+        name="stand-in", major=major, minor=minor, multi_processor_count=4, uuid=driver.uuid, total_memory=2**30
+    )
     cuda = {
         "Stream": lambda device=None, priority=0: driver.new_stream(),
         "current_stream": lambda device=None: driver.current_stream,

@@ -1,0 +1,184 @@
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import pytest
+from typer.testing import CliRunner
+
+import minitp
+from minitp import analysis, cli
+from minitp.analysis import _validation
+from minitp.analysis._local import Probes
+from minitp.analysis._predict_model import MODELS, Job, StageModel
+from minitp.stages.sequence import Sequence
+
+ROOT = Path(__file__).parents[2]
+EIGHT_B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+def predict(options, *more):
+    done = CliRunner().invoke(cli._app, ["predict", *options.split(), *map(str, more)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout) if "--json" in options else " ".join(done.stdout.split())
+
+
+@pytest.fixture(scope="module")
+def published():
+    return _validation.published_rows()
+
+
+@pytest.mark.parametrize(("model", "blocking", "overlapped"), [("llama3-8b", 880, 678), ("llama3-70b", 5629, 4724)])
+def test_the_posts_forward_times(model, blocking, overlapped):
+    stages = predict(f"--model {model} --hardware h100-hbm2e --ranks 8 --batch 12 --seq 8192 --chunks 1 --json")
+    assert tuple(stages) == minitp.STAGES
+    assert (stages["sequence"]["forward_ms"], stages["async"]["forward_ms"]) == pytest.approx(
+        (blocking, overlapped), rel=0.15
+    )
+    assert all(stage["kind"] == "modelled" and stage["step_ms"] > 2 * stage["forward_ms"] for stage in stages.values())
+    assert stages["naive"]["step_ms"] > stages["megatron"]["step_ms"] > stages["sequence"]["step_ms"]
+
+
+def test_the_published_op_times(published):
+    rows = [row for row in published if row.source == "recipes"]
+    assert len(rows) == 9
+    assert all(median(abs(row.errors[column]) for row in rows) < 0.15 for column in (0, 1))
+
+
+def test_chunking_loses_on_small_shapes_and_wins_on_large_ones(published):
+    small = [row for row in published if row.source in ("kraken 19", "PyTorch 143160")]
+    assert [row.modelled[1] > row.modelled[0] for row in small] == [True] * 4
+    for op in ("all-gather-matmul", "matmul-reduce-scatter"):
+        few, many = predict(f"--op {op} --shape 512,8192,3584 --shape 32768,8192,3584 --hardware h100 --ranks 8 --json")
+        assert (few["async_us"] > few["blocking_us"], many["async_us"] < many["blocking_us"]) == (True, True)
+
+
+def test_the_manual_has_todays_table(published):
+    assert _validation.published_table(published) in (ROOT / "docs" / "simulator.md").read_text(encoding="utf-8")
+
+
+def test_on_two_ranks_more_chunks_pay_and_the_best_is_chosen():
+    options = "--op all-gather-matmul --shape 65536,8192,1024 --ranks 2 --json"
+    (best,), (one,) = predict(options), predict(options + " --chunks 1")
+    assert (best["chunks"] > 1, best["async_us"] < one["async_us"], best["blocking_us"]) == (
+        True,
+        True,
+        one["blocking_us"],
+    )
+
+
+def test_a_config_file_and_the_money(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(EIGHT_B), encoding="utf-8-sig")
+    options = "--ranks 2 --batch 1 --seq 4097 --gpus 16 --price 2.5"
+    stages = predict(f"{options} --json --model", tmp_path / "config.json")
+    assert stages == predict(f"{options} --json --model llama3-8b")
+    saved = 16 * 2.5 * 24 * (1 - stages["async"]["step_ms"] / stages["sequence"]["step_ms"])
+    assert stages["async"]["dollars_saved_per_day"] == pytest.approx(saved)
+    assert f"cost $960 a day. `async` does that day's work of `sequence` for ${saved:.0f} less" in predict(
+        f"{options} --model llama3-8b"
+    )
+
+
+def test_the_answer_is_no_for_few_tokens():
+    text = predict("--model llama3-405b --ranks 4 --batch 1 --seq 16")
+    assert all(words in text for words in ("worth it? No.", "modelled", "does not fit", "The host cannot launch"))
+
+
+def test_memory_counts_the_parameters_and_recomputing_trades_it_for_time():
+    job = Job(MODELS["llama3-8b"], analysis.load_hardware("h100"), 8, batch=1, seq=8)
+    assert StageModel(job, Sequence).predict()["memory_bytes"] == pytest.approx(16 * 8.03e9 / 8, rel=0.005)
+    kept, again = (StageModel(replace(job, seq=8192, recompute=r), Sequence).predict() for r in (False, True))
+    assert again["memory_bytes"] < kept["memory_bytes"]
+    assert again["step_ms"] - kept["step_ms"] == pytest.approx(kept["forward_ms"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "give one of"),
+        ("--op all-reduce --shape 8,8,8", "--op must be all-gather-matmul or"),
+        ("--op all-gather-matmul", "go together"),
+        ("--op all-gather-matmul --shape 8,8", "a shape is M,K,N"),
+        ("--op all-gather-matmul --shape 0,8,8", "a shape is M,K,N"),
+        ("--op all-gather-matmul --shape 12,8,8", "M is 12, which 8 ranks cannot share evenly: use 16"),
+        ("--op all-gather-matmul --shape 16,8,8 --ranks 16", "at most 8 ranks, not 16"),
+        ("--op all-gather-matmul --shape 8,8,8 --hardware h900", "known machine: t4, a100"),
+        ("--op all-gather-matmul --shape 8,8,8 --batch 2", "go with --model"),
+        ("--model llama3-8b", "needs --batch and --seq"),
+        ("--model llama4 --batch 1 --seq 8", "neither a config.json nor one of llama3-8b"),
+        ("--model llama3-8b --batch 1 --seq 8 --price 2", "needs --gpus"),
+        ("--model llama3-8b --batch 1 --seq 8 --gpus 12", "12 GPUs do not make whole groups of 8"),
+    ],
+)
+def test_a_mistake_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        predict(options)
+
+
+def test_every_figure_of_the_table_has_a_listed_source():
+    text = (ROOT / "minitp" / "analysis" / "hardware.toml").read_text()
+    sources = set(re.findall(r"^#   (\[[\w-]+\])", text, re.MULTILINE))
+    figures = re.findall(r"^(?!base)\w+ = .*", text, re.MULTILINE)
+    assert len(figures) > 50
+    assert [line for line in figures if line.partition("# ")[2].split(" ")[0] not in sources] == []
+    assert sorted(re.findall(r"^\[(.*)\]", text, re.MULTILINE)) == sorted(analysis.HARDWARE)
+    assert [analysis.load_hardware(name).name for name in analysis.HARDWARE] == list(analysis.HARDWARE)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_file(tmp_path, encoding):
+    path = tmp_path / "my box.toml"
+    path.write_bytes('base = "a100"\r\ntopology = "pcie"\r\nlink_gb_per_s = 24\r\n'.encode(encoding))
+    assert analysis.load_hardware(path) == replace(
+        analysis.load_hardware("a100"), name="my box", topology="pcie", link_gb_per_s=24
+    )
+
+
+def test_a_file_of_format_1_loads():
+    assert analysis.load_hardware(Path(__file__).with_name("format_1.toml")).link_gb_per_s == 396
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('base = "h100"\nlink_gb_per_sec = 5', "no key 'link_gb_per_sec'. Did you mean link_gb_per_s"),
+        ('base = "h100"\ntflops = "fast"', "tflops must be a positive number, not 'fast'"),
+        ('base = "h100"\ntflops = nan', "tflops must be a positive number"),
+        ('base = "h100"\ntopology = "mesh"', "topology must be 'nvswitch' or 'ring' or 'pcie'"),
+        ('base = "h900"', "base must be one of"),
+        ("[mine]\nsms = 1", r"with no \[section\]"),
+        ("sms = 100", 'lacks tflops, .* add base = "h100"'),
+        ("sms = ", r"bad.toml: Invalid value"),
+        ('format = 2\nbase = "h100"', "has format 2"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        analysis.load_hardware(tmp_path / "bad.toml")
+
+
+def test_the_local_sweep_compares_every_chunk_count(pool):
+    title, rows = pool(2).run(_validation.local_sweep, 0.0, 64)[0]
+    assert len(rows) == 12
+    assert all(time > 0 for row in rows for time in (*row.actual, *row.modelled))
+    assert "at the median" in _validation.local_table(title, rows)
+
+
+def test_a_gpu_is_described_from_its_probes(stand_in):
+    def run(group, driver):
+        probes = Probes(group, width=128)
+        seconds = dict.fromkeys(probes.variants, 1e-4) | {"matmul": 2 * 128**3 / 500e12, "pull": 1e-4 + 1e-3}
+        return probes.hardware(seconds, None)
+
+    machine = stand_in(2, run)[0]
+    assert (machine.name, machine.sms, machine.topology) == ("stand-in, as measured", 4, "pcie")
+    assert (machine.sustained_tflops, machine.link_gb_per_s) == pytest.approx((500, 128 * 128 * 2 / 1e6))

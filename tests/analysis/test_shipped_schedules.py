@@ -1,0 +1,108 @@
+"""Every shipped schedule passes the checker, and needs every one of its synchronisations."""
+
+import inspect
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import minitp
+from minitp import analysis, p2p
+from minitp.analysis._record_device import RecordingDevice
+from minitp.p2p import _ops, schedules
+from minitp.stages import _resolve
+
+
+def both_ops(group, chunks, rows=24):
+    """Each op's backward is the other schedule, here with two weights and with weight gradients meanwhile."""
+    x, gate, up, down = (torch.randn(shape, requires_grad=True) for shape in ((rows, 5), (5, 7), (5, 3), (7, 5)))
+    hidden, other = minitp.all_gather_matmul(x, [gate, up], group, chunks=chunks)
+    y = minitp.matmul_reduce_scatter(hidden, down, group, chunks=chunks)
+    return y, torch.autograd.grad((y, other), (x, gate, up, down), (torch.randn(y.shape), torch.randn(other.shape)))
+
+
+def blocking(group, schedule, length=11):
+    whole, part = (group.size, length), (length,)
+    shapes = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (part, part)}[schedule]
+    out = torch.empty(shapes[0])
+    p2p.run(group, getattr(schedules, schedule), out, torch.randn(shapes[1]))
+    return out
+
+
+BLOCKING = ("all_gather", "reduce_scatter", "all_reduce")
+
+
+def assert_clean(report):
+    assert (report.findings, report.warnings) == ([], []), report
+
+
+@pytest.mark.parametrize("chunks", range(1, 9))
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_fused_ops_forward_and_backward(ranks, chunks):
+    report = analysis.check(both_ops, ranks, chunks)
+    assert_clean(report)
+    assert report.steps > 2 * 4 * ranks * (ranks - 1) * chunks  # twice, four schedules, a pull for every piece
+
+
+@pytest.mark.parametrize("ranks", range(1, 9))
+def test_blocking_schedules_and_chosen_chunks(ranks):
+    for schedule in BLOCKING:
+        for length in (11, 1):
+            assert_clean(analysis.check(blocking, ranks, schedule, length))
+    for rows in (1, 2**22):
+        assert_clean(analysis.check(both_ops, ranks, None, rows))
+
+
+@pytest.mark.parametrize("name", minitp.STAGES)
+def test_every_stage(name):
+    def sub_block(group):
+        stage = _resolve(name, group)
+        x, up, down = (torch.randn(shape, requires_grad=True) for shape in ((6, 2, 3), (3, 4), (4, 3)))
+        down = down if stage.splits_features else torch.randn(12, 1, requires_grad=True)
+        y = stage.row(stage.column(x, [up])[0], down)
+        return y, torch.autograd.grad(y, (x, up, down), torch.randn(y.shape))
+
+    assert_clean(analysis.check(sub_block, 3))
+
+
+def synchronisations():
+    """Each line of schedules.py that orders something, with the schedule that it is in."""
+    found, schedule = [], None
+    for number, line in enumerate(inspect.getsource(schedules).splitlines(), 1):
+        schedule = match[1] if (match := re.match(r"def (\w+)", line)) else schedule
+        if call := re.search(r"\.(barrier|after|fork|join|signal|wait)\(", line):
+            found.append((schedule, call[1], number))
+    return found
+
+
+def without(lines, schedule):
+    real, removed = RecordingDevice._enqueue, []
+
+    def enqueue(dev, stream, op):
+        frame = inspect.currentframe()
+        while frame.f_code.co_filename != schedules.__file__:
+            frame = frame.f_back
+        if frame.f_lineno in lines:
+            assert isinstance(op, _ops.Barrier | _ops.After | _ops.Signal | _ops.Wait)
+            return removed.append(op)
+        real(dev, stream, op)
+
+    with mock.patch.object(RecordingDevice, "_enqueue", enqueue):
+        report = analysis.check(blocking, 3, schedule) if schedule in BLOCKING else analysis.check(both_ops, 3, 2)
+    assert removed
+    return {finding.kind for finding in report}
+
+
+EXPECTED = {"join": "in flight", "signal": "deadlock", "wait": "unconsumed signal"}
+
+
+@pytest.mark.parametrize(("schedule", "call", "line"), synchronisations())
+def test_removing_any_synchronisation_is_caught(schedule, call, line):
+    assert EXPECTED.get(call, "race") in without({line}, schedule)
+
+
+def test_removing_a_signal_with_its_wait_is_caught():
+    pair = {line for _, call, line in synchronisations() if call in ("signal", "wait")}
+    assert (len(pair), without(pair, "multiply_and_scatter")) == (2, {"race"})
+    assert {schedule for schedule, _, _ in synchronisations()} == set(schedules.__all__)

@@ -19,10 +19,11 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/minitp bench $(ARGS)
 
-# Run every notebook and store its outputs.
+# Run every notebook, store its outputs, and copy the README's picture from the tour.
 notebooks: $(READY)
 	$(BIN)/jupyter nbconvert --to notebook --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 	$(BIN)/jupyter nbconvert --coalesce-streams --inplace notebooks/*.ipynb
+	$(BIN)/python docs/copy_figure.py
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("minitp needs Python 3.11 or newer: try make PYTHON=python3.11")'

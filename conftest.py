@@ -1,6 +1,10 @@
 """nbval's settings, so that a plain `pytest --nbval notebooks/NAME.ipynb` is the strict check, from any folder."""
 
+import functools
+import os
 from pathlib import Path
+
+import pytest
 
 
 def pytest_configure(config):
@@ -8,3 +12,27 @@ def pytest_configure(config):
     option.nbval_sanitize_with = option.nbval_sanitize_with or str(Path(__file__).parent / "notebooks" / "nbval.cfg")
     option.nbval_current_env = not option.nbval_kernel_name
     option.nbval_cell_timeout = min(option.nbval_cell_timeout, 600)
+
+
+def pytest_runtest_setup(item):
+    """Without a compiler or a network, two lessons print other text than is stored. Skip them then, except in CI."""
+    if item.path.suffix == ".ipynb" and (reason := _lacking(item.path.name[:2])) and not os.environ.get("CI"):
+        pytest.skip(reason)
+
+
+@functools.cache
+def _lacking(lesson):
+    try:
+        if lesson == "11":
+            from minitp.p2p.cuda._nvrtc import nvrtc
+            from minitp.p2p.cuda.host._runner import compiler
+
+            nvrtc(), compiler()
+        elif lesson == "12":  # this also keeps the download's progress bars out of the outputs
+            from minitp.model._files import Files
+
+            for name in ("config.json", "tokenizer.json", "model.safetensors"):
+                Files("HuggingFaceTB/SmolLM2-135M").find(name)
+    except (ImportError, OSError) as error:
+        return str(error)
+    return None

@@ -1,9 +1,21 @@
 """Record what a function enqueues on every rank, without running it. Then check it for races, or predict its time."""
 
+from ._api import predict_model, predict_op
 from ._checker import check
 from ._findings import Finding, Report
 from ._hardware import HARDWARE, Hardware, load_hardware
 from ._local import measure_hardware
 from ._simulator import simulate
 
-__all__ = ["HARDWARE", "Finding", "Hardware", "Report", "check", "load_hardware", "measure_hardware", "simulate"]
+__all__ = [
+    "HARDWARE",
+    "Finding",
+    "Hardware",
+    "Report",
+    "check",
+    "load_hardware",
+    "measure_hardware",
+    "predict_model",
+    "predict_op",
+    "simulate",
+]

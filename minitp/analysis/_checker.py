@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._findings import Finding, FindingKind, Report
+from ._findings import Fault, Finding, Report
 from ._hardware import load_hardware
-from ._memory import Memory, Use
+from ._memory_faults import memory_faults
 from ._order import Clocks, Order, order_of
 from ._record import Call, record, without_garbage_collection
-from ._steps import LANES, MAIN, Buffer, Record, Step
-
-_Fault = tuple[FindingKind, list[Step], Callable[[], str]]  # the text is made only for the first of its sort
+from ._steps import LANES, MAIN, Record, Step
 
 
 def check(fn: Callable[..., object], ranks: int, /, *args: Any, **kwargs: Any) -> Report:
@@ -29,9 +27,7 @@ def check_record(steps: Record) -> Report:
     clocks = Clocks(order, possible, len(steps))
     stuck = len(possible) < len(order.needs)
     faults = [*deadlocks(order, possible), *_unconsumed(order), *_in_flight(steps, clocks, possible)]
-    memory = Memory(possible, clocks)
-    faults += [_race(*race) for race in memory.races if not _follows_from_being_in_flight(race, faults)]
-    faults += [] if stuck else [_unwritten(*read) for read in memory.unwritten]
+    faults += memory_faults(possible, clocks, [involved for kind, involved, _ in faults if kind == "in flight"], stuck)
 
     findings: dict[object, Finding] = {}
     for kind, involved, text in faults:
@@ -42,7 +38,7 @@ def check_record(steps: Record) -> Report:
     return Report(list(findings.values()), [] if stuck else _queue_warnings(steps), len(steps), len(order.needs))
 
 
-def deadlocks(order: Order, possible: list[Step]) -> Iterator[_Fault]:
+def deadlocks(order: Order, possible: list[Step]) -> Iterator[Fault]:
     done = set(possible)
     blocked = [step for step in order.needs if step not in done]
     for step in blocked:
@@ -82,7 +78,7 @@ def _describe_cycle(crossings: list[tuple[Step, Step]]) -> str:
     return "\n".join([*lines, "  Let each signal or barrier come before the wait that now holds it up."])
 
 
-def _unconsumed(order: Order) -> Iterator[_Fault]:
+def _unconsumed(order: Order) -> Iterator[Fault]:
     def text(step: Step) -> str:
         return (
             f"Unconsumed signal: a later schedule's wait would take it, and go on too early.\n  {step}\n  Rank "
@@ -93,7 +89,7 @@ def _unconsumed(order: Order) -> Iterator[_Fault]:
         yield "unconsumed signal", [step], lambda step=step: text(step)  # type: ignore[misc]
 
 
-def _in_flight(steps: Record, clocks: Clocks, possible: list[Step]) -> Iterator[_Fault]:
+def _in_flight(steps: Record, clocks: Clocks, possible: list[Step]) -> Iterator[Fault]:
     def text(step: Step, end: Step) -> str:
         return (
             f"Still in flight: the caller goes on, and may use or free the memory, before this has ended.\n  {step}\n"
@@ -111,59 +107,6 @@ def _in_flight(steps: Record, clocks: Clocks, possible: list[Step]) -> Iterator[
                 for lane in [lane for lane, work in latest.items() if work.kind != "shift" or step.kind == "result"]:
                     if not clocks.ordered(work := latest.pop(lane), step):
                         yield "in flight", [work, step], lambda work=work, end=step: text(work, end)  # type: ignore[misc]
-
-
-def _follows_from_being_in_flight(race: tuple[Use, Use, Buffer], faults: list[_Fault]) -> bool:
-    """Whatever comes after a schedule that left work in flight races with that work. One finding says it all."""
-    first, then = sorted((race[0].step, race[1].step), key=lambda step: step.position)
-    return any(
-        kind == "in flight"
-        and (involved[0].rank, involved[0].lane) == (first.rank, first.lane)
-        and first.position <= involved[0].position
-        and involved[1].position <= then.position
-        for kind, involved, _ in faults
-    )
-
-
-def _race(one: Use, other: Use, buffer: Buffer) -> _Fault:
-    first, then = sorted((one, other), key=lambda use: (use.step.schedule, use.step.position, not use.writes))
-    a, b = first.step, then.step
-
-    def text() -> str:
-        if a.kind == "allocate":
-            missing = f"Earlier work on `main` may still use it, so `{LANES[b.lane]}` has to wait for `main` first."
-        elif a.rank == b.rank:
-            missing = f"`{LANES[b.lane]}` has to wait for `{LANES[a.lane]}` in between: that is what `after` does."
-        elif a.schedule != b.schedule:
-            missing = (
-                f"The second belongs to the next schedule, which gets the same memory. Rank {b.rank} has to know that "
-                f"rank {a.rank} is done with it: end with a barrier, on a stream that has waited for `{LANES[a.lane]}`."
-            )
-        else:
-            missing = (
-                f"No chain of barriers, signals and afters leads from `{LANES[a.lane]}` of rank {a.rank}, after the "
-                f"first, to `{LANES[b.lane]}` of rank {b.rank}, before the second."
-            )
-        uses = "".join(f"\n  {_verb(use)} {use.step}" for use in (first, then))
-        return f"Race: these can happen in either order, or at once, on {buffer.name}{uses}\n  {missing}"
-
-    return "race", [a, b], text
-
-
-def _verb(use: Use) -> str:
-    return "made by   " if use.step.kind == "allocate" else "written by" if use.writes else "read by   "
-
-
-def _unwritten(step: Step, buffer: Buffer) -> _Fault:
-    def text() -> str:
-        reader = f"the function's result on rank {step.rank}" if step.kind == "result" else str(step)
-        since = " in this schedule" if buffer.is_symmetric else ""
-        return (
-            f"Unwritten memory: this reads bytes that nothing wrote before it{since}.\n  {reader}\n  They are in "
-            f"{buffer.name}\n  Is a copy or a pull missing, too late, or aimed at other rows?"
-        )
-
-    return "unwritten", [step], text
 
 
 def _queue_warnings(steps: Record) -> list[str]:

@@ -50,6 +50,8 @@ def predict(
         raise ValueError("give one of --op with --shape, --model with --batch and --seq, and --validate.")
     if model is None and (batch or seq or gpus or price is not None or recompute):
         raise ValueError("--batch, --seq, --gpus, --price and --recompute go with --model.")
+    if validate and (chunks or hardware not in ("h100", "h100-hbm2e", _LOCAL) or (hardware != _LOCAL and ranks != 8)):
+        raise ValueError(f"--validate has its own cases. Its only options are --hardware {_LOCAL}, with --ranks.")
     if (op is None) != (not shape):
         raise ValueError("--op and --shape M,K,N go together.")
 

@@ -1,6 +1,6 @@
 """What the checker returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -10,7 +10,8 @@ from ._steps import LANES, Step
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FindingKind = Literal["deadlock", "race", "in flight", "unwritten", "unconsumed signal"]
+FindingKind = Literal["deadlock", "race", "in flight", "unwritten", "unconsumed signal", "escaped view"]
+Fault = tuple[FindingKind, list[Step], Callable[[], str]]  # the text is made only for the first of its sort
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Finding:
 
         return draw(self.kind, self._steps, self._order)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.text + (
             f"\n  The same happens {self.count - 1} more time{'s' * (self.count > 2)}." * (self.count > 1)
         )

@@ -61,7 +61,7 @@ class Hardware:
             elif key.endswith("_us"):
                 fits, wanted = is_number and 0 <= value < math.inf, "a number of microseconds, 0 or more"
             else:
-                fits, wanted = is_number and 0 < value < math.inf, "a positive number"
+                fits, wanted = is_number and 1e-9 <= value <= 1e12, "a positive number (1e-9 to 1e12)"
             if not fits:
                 raise ValueError(f"{key} must be {wanted}, not {value!r}.")
         if self.processor == "gpu" and self.collective_sms >= self.sms:

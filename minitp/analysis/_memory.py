@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ._order import Clocks
-from ._steps import Buffer, Step
+from ._steps import PICKING, Buffer, Step
 from ._views import View, is_covered, overlap
 
 MOST_COMPARISONS = 2_000_000
@@ -69,7 +69,7 @@ class Memory:
         self._compare(Use(step, False), buffer, region)
         region.reads[step.rank, step.lane] = step
         era = _era(step, buffer)
-        if buffer.starts_empty and era not in region.filled_in:
+        if buffer.starts_empty and step.name not in PICKING and era not in region.filled_in:
             if is_covered(region.view, (other.view for other in region.meets if era in other.written_in)):
                 region.filled_in.add(era)
             else:

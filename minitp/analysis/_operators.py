@@ -1,22 +1,24 @@
 """Put torch's own operators on the tape, as steps on `main`. Tensors are on the meta device: shapes with no memory."""
 
+import copy
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._record_tape import Tape
-from ._steps import MAIN
+from ._steps import MAIN, PICKING
 
 _EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones", "new_full"}
-_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
+_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
+_SCATTERS = {"index_put_", "index_copy_", "scatter_"}  # which elements they write depends on values: we assume all
 _MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm"}
-_NO_VALUES = (
-    "a recorded function cannot look at a tensor's values, because nothing is computed. Compare results on real ranks."
+NO_VALUES = (
+    "A recorded function cannot look at a tensor's values, or need the gradient of a global: it has only shapes."
 )
 
 
@@ -31,16 +33,18 @@ class OnTape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name == "lift_fresh":  # from torch.tensor([...])
+            return on_meta(args[0])
         if _touches_no_data(func):
             return func(*args, **kwargs)
-        to_host = name == "_to_copy" and args[0].is_meta and str(kwargs.get("device")) == "cpu"
-        if to_host or name in ("_local_scalar_dense", "equal", "allclose", "nonzero"):
-            raise RuntimeError(_NO_VALUES)
+        if name in ("_local_scalar_dense", "equal", "allclose", "nonzero"):
+            raise RuntimeError(NO_VALUES)
 
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         changed = _changed_arguments(func)
         writes = _tensors([given.get(key) for key in changed])
-        unread = [key for key in changed if key != "self" or name in _OVERWRITE]
+        unread = [key for key in changed if key != "self" or name in _OVERWRITE | _SCATTERS]
+        unread += ["self"] * (name in _MATMULS and given.get("beta") == 0)
         reads = [] if name in _SHAPE_ONLY else _tensors([value for key, value in given.items() if key not in unread])
 
         result = writes[0] if len(writes) == 1 and _returns_one(func) else _result_of(func, name, args, kwargs)
@@ -49,9 +53,10 @@ class OnTape(TorchDispatchMode):
             self._tape.allocate(tensor, is_empty=name in _EMPTY)
         if name not in _EMPTY and (writes or fresh):
             product = args[-2:] if name in _MATMULS else ()
-            self._tape.add(
-                MAIN, "matmul" if product else "memory", name, **self._tape.work(reads, writes + fresh, product)
-            )
+            details = self._tape.work(reads, writes + fresh, product)
+            if name in PICKING and fresh:  # it reads only as much as it writes
+                details["nbytes"] = 2 * fresh[0].nbytes
+            self._tape.add(MAIN, "matmul" if product else "memory", name, **details)
         return result
 
 
@@ -67,7 +72,12 @@ def on_meta(value: Any) -> Any:
         shaped = raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return shaped.detach().requires_grad_(tensor.requires_grad)
 
-    return tree_map_only(Tensor, twin, value)
+    def module_twin(module: nn.Module) -> nn.Module:
+        twins: dict[int, Any] = {id(buffer): twin(buffer) for buffer in module.buffers()}
+        twins |= {id(p): nn.Parameter(twin(p), p.requires_grad) for p in module.parameters()}
+        return copy.deepcopy(module, twins)
+
+    return tree_map_only(nn.Module, module_twin, tree_map_only(Tensor, twin, value))
 
 
 def _result_of(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

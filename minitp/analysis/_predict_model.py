@@ -38,6 +38,7 @@ class Sizes:
     head_dim: int = 128
     vocab: int = 128256
     tied: bool = False
+    window: int | None = None  # how far back attention looks
 
 
 MODELS = {
@@ -58,6 +59,13 @@ def load_sizes(name: str) -> Sizes:
     if not path.is_file():
         raise ValueError(f"{name!r} is neither a config.json nor one of {', '.join(MODELS)}.")
     config = read_json(path)
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    window = (
+        _count(config, "sliding_window")
+        if config.get("sliding_window") and config.get("use_sliding_window", True)
+        else None
+    )
     if experts := next((key for key in config if "experts" in key and config[key]), None):
         raise ValueError(f"{path} has {experts}, but only dense models shaped like Llama are modelled.")
     dim, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
@@ -67,7 +75,9 @@ def load_sizes(name: str) -> Sizes:
         raise ValueError(
             f"config.json has {heads} attention heads, which {attention[1]} KV heads cannot share equally."
         )
-    return Sizes(name, *widths, *attention, _count(config, "vocab_size"), bool(config.get("tie_word_embeddings")))
+    return Sizes(
+        name, *widths, *attention, _count(config, "vocab_size"), bool(config.get("tie_word_embeddings")), window
+    )
 
 
 @dataclass(frozen=True)
@@ -147,8 +157,9 @@ class StageModel:
             self._projection("column", dim, [self._hidden, self._hidden]),
             self._projection("row", hidden, [dim]),
         ]
-        # Causal attention does half of the scores and half of the mixing.
-        attention = self._kernel(2 * tokens * job.seq * query / (1e12 * job.machine.attention_tflops))
+        reach = min(job.seq, job.model.window or job.seq)
+        keys = reach * (1 - reach / job.seq / 2)  # that a token attends to, on average
+        attention = self._kernel(4 * tokens * keys * query / (1e12 * job.machine.attention_tflops))
         # Each as one fused kernel: two residual adds with their norms, RoPE, and SwiGLU. Backward moves twice as much.
         passes = 2 * self._pass(4 * self._own_tokens * dim) + self._pass(2 * tokens * (query + key_value))
         passes += self._pass(3 * tokens * hidden)

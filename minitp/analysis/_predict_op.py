@@ -1,6 +1,7 @@
 """`minitp predict --op`: one fused op, blocking and overlapped."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ def play(fn: Callable[[Group], object], machine: Hardware, size: int, host_is_ah
 
 def op_seconds(op: str, shape: Shape, machine: Hardware, size: int, stage: Callable[[Group], Stage] | None) -> float:
     """Without a stage, the matmul alone."""
+    return _play_op(op, shape, machine, size, stage).trace().time
+
+
+def _play_op(op: str, shape: Shape, machine: Hardware, size: int, stage: Callable[[Group], Stage] | None) -> Simulation:
     (m, k, n), dtype = shape, dtype_of(machine)
 
     def run(group: Group) -> object:
@@ -37,7 +42,7 @@ def op_seconds(op: str, shape: Shape, machine: Hardware, size: int, stage: Calla
             return x @ weight
         return stage(group).column(x[: m // size], [weight]) if op == OPS[0] else stage(group).row(x, weight)
 
-    return play(run, machine, size).trace().time
+    return play(run, machine, size)
 
 
 def predict_op(op: str, shape: Shape, machine: Hardware, size: int, chunks: int | None) -> dict[str, Any]:
@@ -50,7 +55,8 @@ def predict_op(op: str, shape: Shape, machine: Hardware, size: int, chunks: int 
     def microseconds(stage: Callable[[Group], Stage] | None) -> float:
         return 1e6 * op_seconds(op, shape, machine, size, stage)
 
-    by_chunks = {n: microseconds(lambda group, n=n: Async(group, n)) for n in ([chunks] if chunks else CHUNKS)}  # type: ignore[misc]
+    runs = {n: _play_op(op, shape, machine, size, partial(Async, chunks=n)) for n in ([chunks] if chunks else CHUNKS)}
+    by_chunks = {n: 1e6 * run.trace().time for n, run in runs.items()}
     best, matmul, blocking = min(by_chunks, key=by_chunks.__getitem__), microseconds(None), microseconds(SequenceStage)
     return {
         "kind": "modelled",
@@ -63,7 +69,8 @@ def predict_op(op: str, shape: Shape, machine: Hardware, size: int, chunks: int 
         "matmul_us": matmul,
         "blocking_us": blocking,
         "async_us": by_chunks[best],
-        "overlap_efficiency": 1 - (by_chunks[best] - matmul) / (blocking - matmul),
+        "overlap_efficiency": 1 - (by_chunks[best] - matmul) / (blocking - matmul) if blocking > matmul else 0.0,
+        "host_bound": 1e6 * runs[best].host_seconds > 0.9 * by_chunks[best],
     }
 
 
@@ -75,10 +82,12 @@ def format_ops(results: Sequence[dict[str, Any]]) -> str:
             str(result["chunks"]),
             f"{result['blocking_us'] / result['async_us']:.2f}x",
             f"{result['overlap_efficiency']:.2f}",
-            "async wins" if result["async_us"] < result["blocking_us"] else "async loses",
+            ("async wins" if result["async_us"] < result["blocking_us"] else "async loses")
+            + " *" * result["host_bound"],
         ]
         for result in results
     ]
     header = ["M,K,N", "matmul us", "blocking us", "async us", "chunks", "speed-up", "overlap eff.", ""]
     title = "{op}, {dtype}: {kind}, on {ranks} x {hardware}".format(**results[0])
-    return f"{title}\n{format_table(header, rows)}"
+    note = "\n* The GPU waits for the host's launches. In a model, the host can get ahead during longer kernels."
+    return f"{title}\n{format_table(header, rows)}" + note * any(result["host_bound"] for result in results)

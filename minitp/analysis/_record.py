@@ -1,6 +1,7 @@
 """Record a function on every rank. The ranks are threads that take turns, since they may have to agree on something."""
 
 import gc
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,14 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..p2p._chunks import Costs
 from ..ranks import RankError
 from ..ranks._ledger import Traffic
-from ._operators import OnTape, _tensors, on_meta
+from ._operators import NO_VALUES, OnTape, _tensors, on_meta
 from ._record_group import RecordingGroup
 from ._record_tape import MOST_STEPS, Tape
-from ._steps import MAIN, Buffer, Record, Step
+from ._steps import MAIN, Buffer, Record, Source, Step, calling_line
 
 MOST_RANKS = 32
 
@@ -62,16 +64,22 @@ def record(call: Call, size: int, runs: int = 1, alike: bool = False) -> Recordi
     groups = [RecordingGroup(tape, size, call.costs) for tape in tapes]
     traffic = [Traffic() for _ in tapes]
 
+    code = getattr(call.fn, "__code__", None)
+    definition = Source(code.co_filename, code.co_firstlineno) if code else calling_line()
+
     def play(group: RecordingGroup) -> None:
         tape, (args, kwargs) = group._tape, on_meta((call.args, call.kwargs))
         group._ledger.counters.append(traffic[group.rank])
         allowance = tape.most_steps
         for run in range(runs):
             tape.most_steps = allowance * (run + 1)
+            tape.start_run(definition)
             with OnTape(tape):
                 result = call.fn(group, *args, **kwargs)
-            source = tape.steps[-1].source if tape.steps else None
-            tape.add(MAIN, "result", "the function's result", reads=tape.accesses(_tensors(result)), source=source)
+            reads = tape.accesses(
+                _tensors([getattr(leaf, "__dict__", None) or leaf for leaf in tree_leaves(result)] + [result])
+            )
+            tape.add(MAIN, "result", "the function's result", reads=reads, source=tape.steps[-1].source)
 
     if alike:
         groups[0]._agree = lambda call, vote=0: [vote] * size  # type: ignore[method-assign]
@@ -139,7 +147,10 @@ class Turns:
         except BaseException as error:
             if self._failure is None:
                 if not isinstance(error, RankError):
-                    error.add_note(f"(while recording rank {group.rank})")
+                    hint = f" {NO_VALUES}" * bool(
+                        re.search("meta|unallocated|data-(in)?dependent", str(error), re.IGNORECASE)
+                    )
+                    error.add_note(f"(while recording rank {group.rank}.{hint})")
                 self._failure = error
         finally:
             self._running.remove(group.rank)

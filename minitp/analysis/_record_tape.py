@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..ranks._errors import describe
-from ._steps import LANES, MAIN, Access, Buffer, Kind, Step, calling_line
-from ._views import view_of
+from ._steps import LANES, MAIN, Access, Buffer, Kind, Source, Step, calling_line
+from ._views import View, view_of
 
 MOST_STEPS = 100_000  # over all ranks and runs
 
@@ -21,6 +21,8 @@ class Tape:
         self.steps: list[Step] = []
         self.schedules = self.live_bytes = self.peak_bytes = 0
         self.last = [-1] * len(LANES)  # the position of each lane's latest step
+        self._start: Step | None = None
+        self._inputs: dict[Buffer, Step | None] = {}  # each with the latest start that has it among its writes
         self.workspace = torch.empty(2**50, dtype=torch.uint8, device="meta")
         self._buffers = weakref.WeakKeyDictionary({self.workspace.untyped_storage(): workspaces[rank]})
 
@@ -30,6 +32,10 @@ class Tape:
         self.last[lane] = len(self.steps)
         self.steps.append(Step(self.rank, lane, kind, name, source, len(self.steps), self.schedules, **details))
         return self.steps[-1]
+
+    def start_run(self, source: Source) -> None:
+        """Whatever the function did not make itself was made before it, by work on `main` that may still be running."""
+        self._start = self.add(MAIN, "allocate", "what the caller enqueued before", source=source)
 
     def check_room(self, pending: int) -> None:
         if len(self.steps) + pending >= self.most_steps:
@@ -55,6 +61,10 @@ class Tape:
                 storage = tensor.untyped_storage()
                 if (buffer := self._buffers.get(storage)) is None:
                     buffer = self._buffers[storage] = Buffer(self.rank, f"an input ({describe(tensor)})", False)
+                    self._inputs[buffer] = None
+                if self._inputs.get(buffer, self._start) is not self._start and self._start is not None:
+                    self._inputs[buffer] = self._start
+                    self._start.writes += (Access(buffer, View(0, storage.nbytes())),)
                 found.append(Access(buffer, view_of(tensor)))
         return tuple(found)
 

@@ -18,6 +18,7 @@ from ._record import Call, Recording, record, without_garbage_collection
 from ._steps import LANES, Step
 
 _LAUNCHES = ("matmul", "memory", "pull", "signal", "wait", "barrier", "collective", "shift")
+_UNMODELLED = ("convolution", "convolution_backward", "_scaled_mm", "_int_mm")
 
 
 def simulate(
@@ -123,6 +124,8 @@ class Simulation:
     def _begin(self, step: Step, now: float) -> None:
         """All that the step needs has ended."""
         machine, processor, kind = self._machine, self._processors[step.rank], step.kind
+        if step.name in _UNMODELLED:
+            raise ValueError(f"the simulator has no model of the arithmetic in {step}")
         if kind in ("matmul", "memory"):
             self._finish(step, "compute", *processor.run(step, now))
         elif kind in ("pull", "shift"):
@@ -154,7 +157,8 @@ class Simulation:
         self._links.start(step, now, step.nbytes / self._bandwidth(step))
 
     def _bandwidth(self, step: Step) -> float:
-        return 1e9 * (self._machine.link_gb_per_s if step.kind == "pull" else self._machine.collective_gb_per_s)
+        link = self._machine.link_gb_per_s
+        return 1e9 * (link if step.kind == "pull" else min(link, self._machine.collective_gb_per_s))
 
     def _reached(self, step: Step) -> float:
         """When its own stream got to it."""

@@ -16,6 +16,8 @@ from ._views import View
 LANES = (*_STREAM_NAMES, "link")
 MAIN, LINK = 0, len(_STREAM_NAMES)
 
+PICKING = ("index", "index_select", "gather", "embedding")  # operators that read only what their indices pick
+
 Kind = Literal[
     "allocate",  # on a GPU the memory may still be in use by earlier work on main, so this counts as a write
     "begin",  # of a schedule

@@ -42,8 +42,7 @@ def format_model(job: Job, results: dict[str, dict[str, Any]]) -> str:
             "case. PyTorch, whose backward gained nothing, measured 8% on Llama 3."
         )
     if not fused["fits"]:
-        ways = ["a smaller --batch", "more --gpus to share the optimiser's state"] + ["--recompute"] * (
-            not job.recompute
-        )
-        lines.append(f"Training does not fit in a rank's {job.machine.memory_gb:g} GB. Try {', or '.join(ways)}.")
+        ways = ["--recompute"] * (not job.recompute) + ["fewer tokens", "more --gpus to shard the weights over"]
+        advice = f"Try {', or '.join(ways)}. The rest assumes that it did."
+        lines.insert(3, f"Training does not fit in a rank's {job.machine.memory_gb:g} GB. {advice}")
     return "\n".join([*lines[:3], *(textwrap.fill(line, 100) for line in lines[3:])])

@@ -28,6 +28,8 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
+    if x.is_meta and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+        raise RuntimeError("autocast does not reach recorded tensors: give them the dtype that you want instead.")
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     is_cast = is_on and x.is_floating_point() and x.dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype

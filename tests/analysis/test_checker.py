@@ -62,7 +62,7 @@ def line_of(tag):
         ("no join", "in flight", [("compute 0", "multiply"), ("main", "run")], "dev.join()"),
         ("half staged", "unwritten", [("copier", "pull")], "symmetric memory of rank"),
         ("own rows forgotten", "unwritten", [("main", "run")], "the function's result"),
-        ("torch's own matmul", "unwritten", [("main", "eager")], "too late"),
+        ("torch's own matmul", "unwritten", [("main", "eager")], "before all of its steps"),
         ("circle", "deadlock", [("main", "wait"), ("main", "signal")], "in a circle"),
         ("a rank skips", "deadlock", [("main", "close")], "Rank 0 has no matching barrier"),
         ("stray signal", "unconsumed signal", [("main", "signal")], "one wait for each signal"),
@@ -249,6 +249,7 @@ def endless(dev):
     [
         (lambda group: p2p.run(group, endless), 8, ValueError, "the limit is 100,000 steps"),
         (lambda group: torch.ones(1).item(), 2, RuntimeError, "cannot look at a tensor's values"),
+        (lambda group: torch.ones(1).numpy(), 2, TypeError, "cannot look at a tensor's values"),
         (lambda group: torch.ones(1).tolist(), 2, RuntimeError, "cannot look at a tensor's values"),
         (
             lambda group: group.all_gather(torch.ones(1 + group.rank)),
@@ -268,3 +269,45 @@ def test_bad_input_is_named_and_leaves_no_thread(fn, ranks, error, message):
     with pytest.raises(error, match=message):
         analysis.check(fn, ranks)
     assert set(threading.enumerate()) <= threads
+
+
+def kept_view(dev, out, x):
+    out.kept = dev.symmetric_like(x).local
+    dev.main.copy(out.kept, x)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "kind", "advice"),
+    [
+        (lambda dev, out, x: (dev.copier.copy(out, x), dev.join()), "race", "as after dev.fork()"),
+        (lambda dev, out, x: dev.main.matmul(x, x, out), "race", "its own input"),
+        (lambda dev, out, x: dev.main.copy(x[1:], x[:-1]), "race", "its own input"),
+        (
+            lambda dev, out, x: (dev.fork(), dev.main.copy(x[0], out[0]), dev.copier.copy(out[0], x[1]), dev.join()),
+            "race",
+            "But if",
+        ),
+        (kept_view, "escaped view", "ordinary tensor"),
+    ],
+)
+def test_mistakes_with_tensors_that_were_passed_in(schedule, kind, advice):
+    def run(group, out, x):
+        p2p.run(group, schedule, out, x)
+        return getattr(out, "kept", None)
+
+    report = analysis.check(run, 2, torch.empty(4, 4), torch.randn(4, 4))
+    assert (report.findings[0].kind, advice in str(report)) == (kind, True)
+
+
+def test_ordinary_torch_raises_no_alarm():
+    def run(group, linear):
+        x = torch.nn.functional.dropout(torch.tensor([[1.0, 2.0, 3.0]], requires_grad=True))
+        (y,) = minitp.all_gather_matmul(x, [linear.weight.T], group, chunks=1)
+        y.sum().backward()
+        half = torch.empty(4, 3)
+        half[:2] = 1
+        return y.cpu(), half[[0, 1]], torch.empty(3, 3).addmm_(x.T.detach(), x.detach(), beta=0)
+
+    linear = torch.nn.Linear(3, 5)
+    assert analysis.check(run, 3, linear).ok
+    assert linear.weight.grad is None

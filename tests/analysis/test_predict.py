@@ -88,7 +88,7 @@ def test_a_config_file_and_the_money(tmp_path):
 
 
 def test_the_answer_is_no_for_few_tokens():
-    text = predict("--model llama3-405b --ranks 4 --batch 1 --seq 16")
+    text = predict("--model llama3-8b --hardware t4 --ranks 8 --batch 1 --seq 16")
     assert all(words in text for words in ("worth it? No.", "modelled", "does not fit", "The host cannot launch"))
 
 
@@ -150,7 +150,7 @@ def test_a_file_of_format_1_loads():
     ("text", "message"),
     [
         ('base = "h100"\nlink_gb_per_sec = 5', "no key 'link_gb_per_sec'. Did you mean link_gb_per_s"),
-        ('base = "h100"\ntflops = "fast"', "tflops must be a positive number, not 'fast'"),
+        ('base = "h100"\ntflops = "fast"', "tflops must be a positive number .*, not 'fast'"),
         ('base = "h100"\ntflops = nan', "tflops must be a positive number"),
         ('base = "h100"\ntopology = "mesh"', "topology must be 'nvswitch' or 'ring' or 'pcie'"),
         ('base = "h900"', "base must be one of"),

@@ -117,9 +117,12 @@ def test_launch_cost_delays_only_what_is_shorter():
     ("op", "share", "steps"), [("all_gather", 3, 3), ("reduce_scatter", 0.75, 3), ("all_reduce", 1.5, 6)]
 )
 def test_blocking_collectives(op, share, steps):
-    machine = replace(IDEAL, collective_step_us=10)
+    machine = replace(IDEAL, collective_step_us=10, link_gb_per_s=3)
     trace = analysis.simulate(lambda group: getattr(group, op)(half(MB // 2)), 4, hardware=machine)
     assert trace.time == trace.exposed_communication == approx(share * MB / 2e9 + steps * 10e-6)
+    assert analysis.simulate(lambda group: getattr(group, op)(half(MB // 2)), 4, hardware=IDEAL).time == approx(
+        share * MB / 1e9
+    )
 
 
 def test_a_modelled_trace_is_a_trace_with_the_real_bytes_and_calls(pool, tmp_path):

@@ -29,10 +29,11 @@ def test_the_figures_of_a_trace_that_can_be_checked_by_hand():
 
 
 def test_a_slow_run_moves_no_exact_text_in_the_table():
-    slow = dataclasses.replace(EXAMPLE, ranks=[dataclasses.replace(rank, end=99.0) for rank in RANKS])
-    header, row, label = summary_table({"a": EXAMPLE}).splitlines()
-    assert row.split() == ["a", "~8.0", "ms", "~4.0", "ms", "~2.0", "ms", "4,096", "~0.0", "MiB"]
-    assert label == "modelled; hardware: an example"
+    fast = dataclasses.replace(EXAMPLE, kind="measured")
+    slow = dataclasses.replace(fast, ranks=[dataclasses.replace(rank, end=99.0) for rank in RANKS])
+    header, row, label = summary_table({"a": fast}).splitlines()
+    assert row.split() == ["a", "~8.000", "ms", "~4.000", "ms", "~2.000", "ms", "4,096", "~0.0", "MiB"]
+    assert label == "measured; hardware: an example"
     assert summary_table({"a": slow}).splitlines()[0] == header
 
 

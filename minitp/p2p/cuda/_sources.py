@@ -26,9 +26,11 @@ def headers() -> dict[str, str]:
 
 
 def kernel_source(name: str) -> str:
-    """The text of one of `KERNELS`, or of a header that they include, such as "flags.cuh"."""
+    """The text of one of `KERNELS`, of a header such as "flags.cuh", or of "flag_gemm.py"."""
     if name.removesuffix(".cu") in KERNELS:
         return (FOLDER / name).with_suffix(".cu").read_text()
+    if name == "flag_gemm.py":
+        return (FOLDER / name).read_text()
     if name in headers():
         return headers()[name]
     raise ValueError(f"there is no kernel or header {name!r}. There are: {', '.join([*KERNELS, *headers()])}.")

@@ -1,0 +1,111 @@
+"""Check a learner's stage, time things, and keep the score."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from .. import profiling
+from ..model import full_gradients, load_model
+from ..profiling import Trace
+from ..profiling._bench.baselines import SilentGroup
+from ..profiling._bench.timing import FLOOR, slowest_rank
+from ..profiling._tables import format_table, noisy
+from ..profiling._trace import kind_of_number
+from ..ranks import Group, Ranks
+from ..ranks._devices import describe_hardware
+from ..stages import STAGES, Stage, _resolve
+from ..stages.sequence import Sequence
+from ._setup import Size
+
+MakeStage = Callable[[Group], Stage]
+_ROUNDS = 5  # the first is the warm-up
+
+
+def seconds(group: Group, calls: Iterable[Callable[[], object]]) -> list[float]:
+    """On every rank: the median time that the slowest rank takes for each call. They take turns, after a warm-up."""
+    calls = list(calls)
+    rounds = [[slowest_rank(group, call) for call in calls] for _ in range(2 * _ROUNDS)]
+    return [median(times[1:]) for times in zip(*rounds, strict=True)]
+
+
+def profile(ranks: Ranks, cases: Mapping[str, Callable[[Group], Callable[[], object]]]) -> dict[str, Trace]:
+    """Each case takes the group, sets things up, and returns what to profile.
+
+    The cases take turns for a few rounds, and each keeps its fastest trace, because other programs use the machine too.
+    """
+
+    def run(group: Group) -> dict[str, Trace]:
+        calls = {name: prepare(group) for name, prepare in cases.items()}
+        traces: dict[str, list[Trace]] = {name: [] for name in calls}
+        for _ in range(_ROUNDS):
+            for name, call in calls.items():
+                traces[name].append(profiling.profile(group, _ignoring_the_group, call, warmup=0))
+        return {name: min(rounds[1:], key=lambda trace: trace.time) for name, rounds in traces.items()}
+
+    return ranks.run(run)[0]
+
+
+def _ignoring_the_group(group: Group, call: Callable[[], object]) -> None:
+    call()
+
+
+def label(ranks: Ranks) -> str:
+    """What kind of number these ranks give, and on what hardware."""
+    pace = "" if ranks.link_bandwidth is None else f" ({noisy(ranks.link_bandwidth / 1e6, 'MB/s')})"
+    return f"{kind_of_number(ranks.link_bandwidth)}{pace}; hardware: {ranks.run(describe_hardware)[0]}"
+
+
+def check_stage(ranks: Ranks, make_stage: MakeStage) -> None:
+    """Run the built-in Llama on a stage, in float64, and compare its loss and gradients with the unsplit ones."""
+
+    def run(group: Group) -> tuple[int, int]:
+        tokens, labels = torch.randint(256, (2, 2, 8), generator=torch.Generator().manual_seed(0))
+        results = []
+        for on, stage in ((Group(None, group.device, timeout=60), "megatron"), (group, make_stage(group))):
+            model = load_model("builtin", on, stage, torch.float64)
+            with on.count() as traffic:
+                loss = model.loss(tokens, labels)
+                loss.backward()
+            results.append({"loss": loss, **full_gradients(model)})
+        assert_close(results[1], results[0])
+        return len(results[0]) - 1, traffic.bytes
+
+    gradients, nbytes = ranks.run(run)[0]
+    print(f"The loss and all {gradients} gradients equal the unsplit Llama's. A rank received {nbytes:,} bytes.")
+
+
+def scoreboard(ranks: Ranks, size: Size, yours: Mapping[str, MakeStage]) -> dict[str, Trace]:
+    """Profile one MLP sub-block, forward and backward, on your stage and on the library's earlier ones. Prints a table.
+
+    `yours` maps one of `minitp.STAGES` to the class that stands in for it.
+    """
+    if not yours or not set(yours) <= set(STAGES):
+        raise ValueError(f"name your stage as one of {', '.join(STAGES)}, as in {{'naive': MyNaive}}.")
+    earlier = STAGES[: max(map(STAGES.index, yours)) + 1]
+    stages: dict[str, MakeStage] = {name: yours.get(name) or partial(_resolve, name) for name in earlier}
+    stages[FLOOR] = lambda group: Sequence(SilentGroup(group))
+    traces = profile(ranks, {name: partial(_sub_block, size=size, make_stage=stage) for name, stage in stages.items()})
+    rows = [
+        [
+            name + " (yours)" * (name in yours),
+            *(noisy(1e3 * each, "ms") for each in (trace.time, trace.exposed_communication)),
+            f"{trace.bytes / size.activation_bytes:.1f} A",
+        ]
+        for name, trace in traces.items()
+    ]
+    print(format_table(["forward + backward", "time", "exposed comm.", "received"], rows))
+    print(f"A is one [tokens, dim] activation.\n{label(ranks)}")
+    return traces
+
+
+def _sub_block(group: Group, size: Size, make_stage: MakeStage) -> Callable[[], object]:
+    stage, share = make_stage(group), size.hidden // group.size
+    x = size.random(group, size.tokens // (group.size if stage.splits_tokens else 1), size.dim)
+    down = (share, size.dim) if stage.splits_features else (size.hidden, size.dim // group.size)
+    leaves = [x, size.random(group, size.dim, share), size.random(group, *down)]
+    grad, (x, up, weight) = torch.ones_like(x), [leaf.requires_grad_() for leaf in leaves]
+    return lambda: torch.autograd.grad(stage.row(F.silu(stage.column(x, [up])[0]), weight), leaves, grad)

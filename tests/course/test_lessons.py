@@ -1,0 +1,103 @@
+"""The form of a lesson, and the helpers that lessons lean on. nbval checks what they print."""
+
+import base64
+import os
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import minitp
+from minitp import course
+from minitp.course._setup import _size_up
+from minitp.stages.collectives import SumPartials
+from minitp.stages.megatron import Megatron
+
+ROOT = Path(__file__).parents[2]
+TOUR, *LESSONS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def cells(path, kind):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == kind]
+
+
+def figures(path):
+    outputs = [output for cell in cells(path, "code") for output in cell.outputs]
+    return [output.data["image/png"] for output in outputs if "image/png" in output.get("data", {})]
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.name)
+def test_the_form_of_a_lesson(path):
+    prose, code = "\n".join(cell.source for cell in cells(path, "markdown")), cells(path, "code")
+    assert 900 <= len(prose.split()) <= 1500
+    assert 2 <= len(figures(path)) <= 4
+    assert max(len(cell.source.splitlines()) for cell in code) < 25
+    assert all(part in prose for part in ("**Predict", "## Try it", "## Sources"))
+    assert code[0].outputs[0].text.startswith("hardware: 2 ")
+    assert not [cell for cell in code if cell.metadata.get("tags") or "NBVAL" in cell.source]  # nothing goes uncompared
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), TOUR, *LESSONS], ids=lambda path: path.name
+)
+def test_links_lead_somewhere(path):
+    text = path.read_text("utf-8") if path.suffix == ".md" else "".join(c.source for c in cells(path, "markdown"))
+    assert [link for link in re.findall(r"\]\((?!http)([\w./]+)\)", text) if not (path.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_lesson_and_shows_the_tours_picture():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert len(LESSONS) == 12
+    for path in LESSONS:
+        question = cells(path, "markdown")[0].source.splitlines()[0].partition(". ")[2]
+        assert f"[{question}](notebooks/{path.name})" in readme
+    assert (ROOT / "docs" / "stages.png").read_bytes() == base64.b64decode(figures(TOUR)[0])
+
+
+def test_check_stage_refuses_a_stage_whose_loss_alone_is_right(pool):
+    class NoF(Megatron):
+        def column(self, x, weights):
+            return [x @ weight for weight in weights]
+
+    class Twice(Megatron):
+        def row(self, x, weight):
+            return SumPartials.apply(super().row(x, weight), self.group)
+
+    for stage, named in ((NoF, "embed_tokens"), (Twice, "loss")):
+        with pytest.raises(minitp.RankError, match=f"(?s)not close.*{named}"):
+            course.check_stage(pool(2), stage)
+
+
+def test_gpus_get_larger_sizes_in_the_same_proportions(stand_in):
+    def run(group, driver):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(course.Size, "random", lambda size, group, *shape: course.values(group, 0, 2, 2))
+            return _size_up(group)[0]
+
+    size = stand_in(2, run, capability=(7, 5))[0]
+    assert (size.tokens, size.hidden / size.dim, str(size.dtype)) == (32768, 4, "torch.float16")
+
+
+def test_the_setting_chooses_the_device(monkeypatch):
+    monkeypatch.setenv("MINITP_DEVICE", "tpu")
+    with pytest.raises(ValueError, match="device must be 'auto', 'cpu' or 'cuda', not 'tpu'"):
+        course.start()
+
+
+def test_each_slider_redraws_the_timeline():
+    *sliders, picture = course.explore().children
+    pictures = {bytes(picture.value)}
+    for slider, value in zip(sliders, (4, 3, 50), strict=True):
+        slider.value = value
+        pictures.add(bytes(picture.value))
+    assert len(pictures) == 4
+
+
+def test_without_a_network_the_last_lesson_takes_the_built_in_model(tmp_path):
+    notebook = nbformat.v4.new_notebook(cells=cells(LESSONS[-1], "code")[:3])
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    NotebookClient(notebook, timeout=300).execute(env=offline, cwd=str(tmp_path))
+    assert notebook.cells[1].outputs[0].text.startswith("builtin, on ")
+    assert notebook.cells[2].outputs[0].text.startswith("The losses agree.")

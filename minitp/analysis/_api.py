@@ -5,6 +5,7 @@ from typing import Any
 
 from . import _predict_model, _predict_op
 from ._hardware import Hardware, load_hardware
+from ._sizes import load_sizes
 
 Machine = str | os.PathLike[str] | Hardware
 
@@ -32,7 +33,7 @@ def predict_model(
 ) -> dict[str, dict[str, Any]]:
     """What `minitp predict --model --json` gives."""
     _check_counts({"batch": batch, "seq": seq, "chunks": chunks, "gpus": gpus}, ranks)
-    sizes, machine = _predict_model.load_sizes(os.fspath(model)), load_hardware(hardware)
+    sizes, machine = load_sizes(os.fspath(model)), load_hardware(hardware)
     job = _predict_model.Job(sizes, machine, ranks, batch, seq, recompute, gpus)
     return _predict_model.predict_model(job, chunks, price)
 

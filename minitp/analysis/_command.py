@@ -9,8 +9,9 @@ import typer
 from ..ranks import launch
 from ._hardware import HARDWARE, Hardware, load_hardware
 from ._local import measure_hardware
-from ._predict_model import MODELS, Job, load_sizes, predict_model
+from ._predict_model import Job, predict_model
 from ._predict_op import OPS, Shape, format_ops, predict_op
+from ._sizes import MODELS, load_sizes
 from ._validation import local_sweep, local_table, published_rows, published_table
 from ._verdict import format_model
 

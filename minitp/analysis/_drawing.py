@@ -17,7 +17,7 @@ _ACTIVITY = {
     "collective": "transfer",
 }
 _ACTIVITY |= dict.fromkeys(("signal", "wait", "barrier"), "wait")
-_MARK = "#D55E00"
+_MARK = "black"
 _MARGIN, _MOST_LABELS = 6, 30
 
 

@@ -50,8 +50,8 @@ def _race(first: Use, then: Use, buffer: Buffer, begins: Begins, clocks: Clocks)
         )
     else:
         missing = (
-            f"No chain of barriers, signals and afters leads from {earlier} of rank {a.rank}, after the first, to "
-            f"{later} of rank {b.rank}, before the second."
+            f"Nothing makes {later} of rank {b.rank} wait for {earlier} of rank {a.rank} between the two. That takes a "
+            "barrier, or a signal and its wait, and an `after` wherever the order has to pass to another stream."
         )
     if not first.writes and a.schedule == b.schedule:
         missing += " But if the read is meant to see this write, it has to come after it, and wait for it instead."

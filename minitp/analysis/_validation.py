@@ -14,8 +14,9 @@ from ..stages.async_tp import Async
 from ..stages.sequence import Sequence
 from ._hardware import load_hardware
 from ._local import Probes
-from ._predict_model import MODELS, Job, StageModel
+from ._predict_model import Job, StageModel
 from ._predict_op import OPS, op_seconds
+from ._sizes import MODELS
 
 _GATHER, _SCATTER = OPS
 # yifuwang/symm-mem-recipes: N and K, and for M = 4096, 8192 and 16384, cuBLAS alone and NCCL + cuBLAS, in us.

@@ -36,9 +36,15 @@ def bars(
 
 
 def lines(
-    xs: Sequence[float], series: Mapping[str, Sequence[float]], xlabel: str, ylabel: str, note: str, log: str = ""
+    xs: Sequence[float],
+    series: Mapping[str, Sequence[float]],
+    xlabel: str,
+    ylabel: str,
+    note: str,
+    log: str = "",
+    level: float | None = None,
 ) -> "Figure":
-    """A line for each series. `log` is "x", "y", "xy" or ""."""
+    """A line for each series. `log` is "x", "y", "xy" or "". `level` is a value to rule across."""
     figure = new_figure(10, 3.8)
     panel = figure.subplots()
     for (name, ys), colour, style in zip(series.items(), cycle(_SERIES), cycle(("o-", "x--", "s-.", "+:"))):
@@ -49,6 +55,8 @@ def lines(
         panel.set_ylim(bottom=0)
     panel.set_xticks(xs, [f"{x:,.10g}" for x in xs])
     panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+    if level is not None:
+        panel.axhline(level, color="black", linewidth=0.8)
     panel.grid(alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=len(series), frameon=False)

@@ -25,11 +25,13 @@ MakeStage = Callable[[Group], Stage]
 _ROUNDS = 5  # the first is the warm-up
 
 
-def seconds(group: Group, calls: Iterable[Callable[[], object]]) -> list[float]:
-    """On every rank: the median time that the slowest rank takes for each call. They take turns, after a warm-up."""
+def seconds(
+    group: Group, calls: Iterable[Callable[[], object]], pick: Callable[[Iterable[float]], float] = median
+) -> list[float]:
+    """On every rank: the time that the slowest rank takes for each call. They take turns, after a warm-up."""
     calls = list(calls)
     rounds = [[slowest_rank(group, call) for call in calls] for _ in range(2 * _ROUNDS)]
-    return [median(times[1:]) for times in zip(*rounds, strict=True)]
+    return [pick(times[1:]) for times in zip(*rounds, strict=True)]
 
 
 def profile(ranks: Ranks, cases: Mapping[str, Callable[[Group], Callable[[], object]]]) -> dict[str, Trace]:

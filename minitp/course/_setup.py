@@ -13,8 +13,6 @@ from ..profiling._bench.timing import slowest_rank
 from ..ranks import Group, Ranks, launch
 from ..ranks._devices import automatic_choice, describe_hardware, half_dtype
 
-_TRANSFER_SHARE = 0.5  # of the matmuls' time. Llama 3 8B on 8 H100s has more: see `minitp predict`
-
 
 @dataclass(frozen=True)
 class Size:
@@ -48,19 +46,19 @@ def start(device: str | None = None) -> tuple[Ranks, Size]:
         device, _ = automatic_choice(2, torch.cuda.device_count())
     ranks = launch(2, device=device)
     size, matmuls, hardware = ranks.run(_size_up)[0]
-    if device == "cpu":  # an MLP's two collectives bring a rank one activation
-        ranks.link_bandwidth = size.activation_bytes / (_TRANSFER_SHARE * matmuls)
+    if device == "cpu":  # an MLP's two collectives bring one activation, and last as long as its two matmuls
+        ranks.link_bandwidth = size.activation_bytes / matmuls
     kind = "CPU ranks on a paced link" if device == "cpu" else "GPU ranks"
     dtype = str(size.dtype).removeprefix("torch.")
-    print(f"hardware: 2 {kind}; {hardware}. Profiles use {size.tokens} tokens of width {size.dim}, in {dtype}.")
+    print(f"hardware: 2 {kind}; {hardware}. Profiles: {dtype} [{size.tokens}, {size.dim}].")
     return ranks, size
 
 
 def _size_up(group: Group) -> tuple[Size, float, str]:
     size = Size(32768, 2048, half_dtype(group)) if group._on_gpu else Size(1024, 512, torch.float32)
     x, up = size.random(group, size.tokens, size.dim), size.random(group, size.dim, size.hidden // group.size)
-    times = sorted(slowest_rank(group, lambda: x @ up @ up.T) for _ in range(5))
-    return size, times[1], describe_hardware(group)
+    fastest = min(slowest_rank(group, lambda: x @ up @ up.T) for _ in range(15))  # a new process starts slowly
+    return size, fastest, describe_hardware(group)
 
 
 def values(group: Group, seed: int, *shape: int) -> Tensor:

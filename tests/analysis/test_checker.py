@@ -56,7 +56,7 @@ def line_of(tag):
 @pytest.mark.parametrize(
     ("mistake", "kind", "where", "advice"),
     [
-        ("no opening barrier", "race", [("main", "stage"), ("copier", "pull")], "No chain of barriers"),
+        ("no opening barrier", "race", [("main", "stage"), ("copier", "pull")], "Nothing makes `copier` of rank"),
         ("no after", "race", [("copier", "pull"), ("compute 0", "multiply")], "`compute 0` has to wait for `copier`"),
         ("no closing barrier", "race", [("copier", "pull"), ("main", "stage")], "end with a barrier"),
         ("no join", "in flight", [("compute 0", "multiply"), ("main", "run")], "dev.join()"),

@@ -11,7 +11,8 @@ import minitp
 from minitp import analysis, cli
 from minitp.analysis import _validation
 from minitp.analysis._local import Probes
-from minitp.analysis._predict_model import MODELS, Job, StageModel
+from minitp.analysis._predict_model import Job, StageModel
+from minitp.analysis._sizes import MODELS, load_sizes
 from minitp.stages.sequence import Sequence
 
 ROOT = Path(__file__).parents[2]
@@ -88,8 +89,9 @@ def test_a_config_file_and_the_money(tmp_path):
 
 
 def test_the_answer_is_no_for_few_tokens():
-    text = predict("--model llama3-8b --hardware t4 --ranks 8 --batch 1 --seq 16")
-    assert all(words in text for words in ("worth it? No.", "modelled", "does not fit", "The host cannot launch"))
+    text = predict("--model llama3-70b --hardware h100 --ranks 8 --batch 1 --seq 16")
+    for words in ("worth it? No.", "modelled", "does not fit", "The host cannot launch"):
+        assert words in text
 
 
 def test_memory_counts_the_parameters_and_recomputing_trades_it_for_time():
@@ -182,3 +184,20 @@ def test_a_gpu_is_described_from_its_probes(stand_in):
     machine = stand_in(2, run)[0]
     assert (machine.name, machine.sms, machine.topology) == ("stand-in, as measured", 4, "pcie")
     assert (machine.sustained_tflops, machine.link_gb_per_s) == pytest.approx((500, 128 * 128 * 2 / 1e6))
+
+
+def test_the_functions_give_what_the_command_prints():
+    (printed,) = predict("--op matmul-reduce-scatter --shape 64,32,16 --ranks 4 --chunks 2 --json")
+    assert analysis.predict_op("matmul-reduce-scatter", (64, 32, 16), ranks=4, chunks=2) == printed
+    assert printed["host_bound"]
+    with pytest.raises(ValueError, match="batch must be a whole number from 1 up, not 0"):
+        analysis.predict_model("llama3-8b", batch=0, seq=8)
+
+
+def test_a_sliding_window_shortens_attention(tmp_path):
+    times = []
+    for config in (EIGHT_B, {"text_config": EIGHT_B | {"sliding_window": 1024}}):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        job = Job(load_sizes(str(tmp_path)), analysis.load_hardware("h100"), 8, batch=1, seq=2**17)
+        times.append(StageModel(job, Sequence).predict()["forward_ms"])
+    assert times[0] - times[1] == pytest.approx(32 * 4 * 2**17 * (2**16 - 1020) * 512 / 335e9)

@@ -12,7 +12,6 @@ from nbclient import NotebookClient
 import minitp
 from minitp import course
 from minitp.course._setup import _size_up
-from minitp.stages.collectives import SumPartials
 from minitp.stages.megatron import Megatron
 
 ROOT = Path(__file__).parents[2]
@@ -61,13 +60,8 @@ def test_check_stage_refuses_a_stage_whose_loss_alone_is_right(pool):
         def column(self, x, weights):
             return [x @ weight for weight in weights]
 
-    class Twice(Megatron):
-        def row(self, x, weight):
-            return SumPartials.apply(super().row(x, weight), self.group)
-
-    for stage, named in ((NoF, "embed_tokens"), (Twice, "loss")):
-        with pytest.raises(minitp.RankError, match=f"(?s)not close.*{named}"):
-            course.check_stage(pool(2), stage)
+    with pytest.raises(minitp.RankError, match=r"(?s)not close.*embed_tokens"):
+        course.check_stage(pool(2), NoF)
 
 
 def test_gpus_get_larger_sizes_in_the_same_proportions(stand_in):

@@ -15,7 +15,7 @@ from ._steps import MAIN, PICKING
 _EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
-_SCATTERS = {"index_put_", "index_copy_", "scatter_"}  # which elements they write depends on values: we assume all
+_OVERWRITE |= {"index_put_", "index_copy_", "scatter_"}  # values pick the elements: we assume all
 _MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm"}
 NO_VALUES = (
     "A recorded function cannot look at a tensor's values, or need the gradient of a global: it has only shapes."
@@ -43,7 +43,7 @@ class OnTape(TorchDispatchMode):
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         changed = _changed_arguments(func)
         writes = _tensors([given.get(key) for key in changed])
-        unread = [key for key in changed if key != "self" or name in _OVERWRITE | _SCATTERS]
+        unread = [key for key in changed if key != "self" or name in _OVERWRITE]
         unread += ["self"] * (name in _MATMULS and given.get("beta") == 0)
         reads = [] if name in _SHAPE_ONLY else _tensors([value for key, value in given.items() if key not in unread])
 

@@ -14,7 +14,7 @@ from ..profiling import Trace
 from ..profiling._bench.baselines import SilentGroup
 from ..profiling._bench.timing import FLOOR, slowest_rank
 from ..profiling._tables import format_table, noisy
-from ..profiling._trace import kind_of_number
+from ..profiling._trace import kind_of_number, label_of
 from ..ranks import Group, Ranks
 from ..ranks._devices import describe_hardware
 from ..stages import STAGES, Stage, _resolve
@@ -57,8 +57,7 @@ def _ignoring_the_group(group: Group, call: Callable[[], object]) -> None:
 
 def label(ranks: Ranks) -> str:
     """What kind of number these ranks give, and on what hardware."""
-    pace = "" if ranks.link_bandwidth is None else f" ({noisy(ranks.link_bandwidth / 1e6, 'MB/s')})"
-    return f"{kind_of_number(ranks.link_bandwidth)}{pace}; hardware: {ranks.run(describe_hardware)[0]}"
+    return label_of(kind_of_number(ranks.link_bandwidth), ranks.link_bandwidth, ranks.run(describe_hardware)[0])
 
 
 def check_stage(ranks: Ranks, make_stage: MakeStage) -> None:

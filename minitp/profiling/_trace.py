@@ -19,6 +19,11 @@ def kind_of_number(link_bandwidth: float | None) -> str:
     return "measured" if link_bandwidth is None else "measured on a paced link"
 
 
+def label_of(kind: str, link_bandwidth: float | None, hardware: str) -> str:
+    pace = "" if link_bandwidth is None else f" (~{link_bandwidth / 1e6:.1f} MB/s)"
+    return f"{kind}{pace}; hardware: {hardware}"
+
+
 @dataclass(frozen=True)
 class RankSummary:
     """What spans cannot show of one rank. Memory is in bytes."""
@@ -90,8 +95,7 @@ class Trace:
         return sorted(used, key=lambda pair: (pair[0], order.index(pair[1])))
 
     def _label(self) -> str:
-        pace = "" if self.link_bandwidth is None else f" (~{self.link_bandwidth / 1e6:.1f} MB/s)"
-        return f"{self.kind}{pace}; hardware: {self.hardware}"
+        return label_of(self.kind, self.link_bandwidth, self.hardware)
 
     def _spans_of(self, rank: int, *activities: str) -> Iterable[Span]:
         return (span for span in self.spans if span.rank == rank and span.activity in activities)

@@ -72,10 +72,6 @@ class Workspace:
         self._group, self._gpu = group, gpu
         self._arenas: list[Arena] = []  # more than one only while a schedule still uses an outgrown one
 
-    @property
-    def nbytes(self) -> int:
-        return sum(arena.nbytes for arena in self._arenas)
-
     def view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         end = offset + math.prod(shape) * dtype.itemsize
         if not self._arenas or end > self._arenas[-1].nbytes:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, profiler
@@ -131,5 +132,6 @@ def _suits_our_kernel(out: Tensor, parts: Tensor) -> bool:
     return dense and out.dtype in _launches.DTYPES and len(parts) <= _launches.MOST_RANKS
 
 
+@cache
 def _fingerprint(sender: int, receiver: int, stream: int) -> int:
     return pow(7, (sender * _launches.MOST_RANKS + receiver) * len(_STREAM_NAMES) + stream + 64, 2**61 - 1)

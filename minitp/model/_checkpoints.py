@@ -21,6 +21,7 @@ from ..stages.megatron import Megatron
 from . import _builtin
 from ._config import Config, parse_config, parse_stop_tokens
 from ._files import CONFIG, GENERATION, TOKENIZER, Files, read_json
+from ._hub import NoNetwork
 from ._llama import Llama
 from ._unsplit import Shard, shards
 
@@ -43,16 +44,18 @@ def load_model(
         raise TypeError(f"expected a minitp Group, not {group!r}. minitp.init() makes one, also for a single process.")
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"dtype must be torch.float64, float32, bfloat16 or float16, not {dtype!r}.")
-    stage = _resolve(stage, group)
+    return model_from(files_of(folder_or_hub_id), group, stage, dtype)
 
-    model = Llama(read_config(folder_or_hub_id), stage)  # before any weights are fetched: this refuses too many ranks
-    if is_builtin(folder_or_hub_id):
+
+def model_from(files: Files | None, group: Group, stage: str | Stage, dtype: torch.dtype | None) -> Llama:
+    model = Llama(read_config(files), _resolve(stage, group))  # before any weights are fetched: it refuses some splits
+    if files is None:
         slices = ((shard, _builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
         return _fill(model, slices, dtype or torch.float32)
 
-    model._files = Files(folder_or_hub_id)
+    model._files = files
     with ExitStack() as open_files:
-        stored = _open_weights(model._files, model, open_files)
+        stored = _open_weights(files, model, open_files)
         dtype = dtype or _native(model._config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
         return _fill(model, ((shard, _read(stored[shard.name], shard)) for shard in shards(model)), dtype)
 
@@ -61,7 +64,11 @@ def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
     """The checkpoint's tokenizer.json. Like `load_model`, it needs no network once the file is cached."""
     if is_builtin(folder_or_hub_id):
         raise ValueError("the built-in model has no tokenizer: its tokens are bytes, as in list(text.encode()).")
-    path = Files(folder_or_hub_id).find(TOKENIZER)
+    return tokenizer_from(Files(folder_or_hub_id))
+
+
+def tokenizer_from(files: Files) -> Tokenizer:
+    path = files.find(TOKENIZER)
     text = json.dumps(read_json(path))
     try:
         return Tokenizer.from_str(text)
@@ -73,22 +80,31 @@ def is_builtin(source: str | os.PathLike[str]) -> bool:
     return source == _builtin.NAME and not Path(_builtin.NAME, CONFIG).exists()
 
 
-def read_config(source: str | os.PathLike[str]) -> Config:
-    if is_builtin(source):
+def files_of(source: str | os.PathLike[str]) -> Files | None:
+    """None stands for the built-in model, which has no files."""
+    return None if is_builtin(source) else Files(source)
+
+
+def read_config(files: Files | None) -> Config:
+    if files is None:
         return parse_config(dict(_builtin.CONFIG))
-    files = Files(source)
     config = parse_config(read_json(files.find(CONFIG)))
-    if path := files.optional(GENERATION):  # a chat model lists its end of turn only here
+    try:
+        path = files.optional(GENERATION)
+    except NoNetwork:  # a model whose weights are cached still has to load
+        say(f"the hub cannot be reached, so {files.name} stops where its {CONFIG} says: no {GENERATION} is cached.")
+        return config
+    if path:  # a chat model lists its end of turn only here
         return replace(config, stop_tokens=parse_stop_tokens(read_json(path), GENERATION) or config.stop_tokens)
     return config
 
 
-def check_weights(source: str | os.PathLike[str], config: Config) -> dict[str, list[int]]:
+def check_weights(files: Files | None, config: Config) -> dict[str, list[int]]:
     """Fetch the weights, and raise what `load_model` would, without any ranks. Returns each parameter's shape."""
     model = Llama(config, Megatron(Group(None, torch.device("cpu"), timeout=1)))
-    if not is_builtin(source):
+    if files is not None:
         with ExitStack() as open_files:
-            _open_weights(Files(source), model, open_files)
+            _open_weights(files, model, open_files)
     return {shard.name: shard.whole_shape for shard in shards(model)}
 
 

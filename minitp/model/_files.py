@@ -3,12 +3,12 @@
 import json
 import os
 import re
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .._text import read_text
+from ._hub import HubModel
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -17,40 +17,53 @@ COMPANIONS = (TOKENIZER, GENERATION, "tokenizer_config.json", "special_tokens_ma
 
 
 class Files:
+    """Hand one of these from step to step, and not the hub id: it keeps to one revision."""
+
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.name = os.fspath(source)
         folder = Path(source).expanduser()
-        self._folder = folder.absolute() if folder.is_dir() else None
+        self._place: Path | HubModel
         if folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file. Pass the folder that holds config.json and the weights.")
-        if self._folder is None and not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
+        if folder.is_dir():
+            self._place = folder.absolute()
+        elif isinstance(source, str) and _HUB_ID.fullmatch(source):
+            self._place = HubModel(source)
+        else:
             raise FileNotFoundError(f"there is no folder {self.name!r}.")
 
+    @property
+    def revision(self) -> str | None:
+        """The commit on the hub. A folder has none."""
+        return self._place.revision if isinstance(self._place, HubModel) else None
+
     def find(self, *names: str) -> Path:
-        """The first of these files that the checkpoint has. A hub file is downloaded only if it is not cached."""
-        if self._folder is not None:
-            found = next((self._folder / name for name in names if (self._folder / name).is_file()), None)
-        else:
-            found = self._cached(names) or self._download(names)
+        """The first of these files that the checkpoint has. A hub file is downloaded only if none is cached."""
+        found = self._at_hand(*names)
+        if found is None and isinstance(self._place, HubModel):
+            found = next(filter(None, map(self._place.fetch, names)), None)
         if found is None:
             raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}.")
         return found
 
     def optional(self, name: str) -> Path | None:
-        """A small file that a checkpoint may lack. With no network, one that is not cached counts as lacking."""
-        if self._folder is None and self._ask_cache(name) is None:
-            from huggingface_hub.utils import tqdm
+        """A small file that a checkpoint may lack. If the hub cannot say whether it does, that is an error."""
+        return self._place.fetch(name, quietly=True) if isinstance(self._place, HubModel) else self._at_hand(name)
 
-            with suppress(OSError):
-                self._download((name,), tqdm_class=partial(tqdm, disable=True))
-        return next(iter(self.at_hand((name,))), None)
-
-    def at_hand(self, names: tuple[str, ...]) -> list[Path]:
-        """Those of these files that need no download."""
-        paths = (self._cached((name,)) if self._folder is None else self._folder / name for name in names)
-        return [path for path in paths if path is not None and path.is_file()]
+    def companions(self, names: Iterable[str] = COMPANIONS) -> list[Path]:
+        """Those of the tokenizer's and generation's files that the checkpoint has."""
+        try:
+            return [path for path in map(self.optional, names) if path is not None]
+        except ConnectionError as error:
+            if (config := self._at_hand(CONFIG)) is None or self._at_hand(WEIGHTS, INDEX) is None:
+                raise
+            raise ConnectionError(
+                f"{error} A saved model would lack that file. To go without it, load the folder {config.parent}."
+            ) from error
 
     def weight_files(self) -> list[Path]:
+        if self._at_hand(WEIGHTS, INDEX) is None:
+            self.companions()  # now, while there is a network: saving must not fail for want of one after training
         try:
             first = self.find(WEIGHTS, INDEX)
         except FileNotFoundError as error:
@@ -65,36 +78,10 @@ class Files:
             raise ValueError(f"{first} has no weight_map from tensors to files.")
         return [self.find(Path(name).name) for name in sorted(set(weight_map.values()))]
 
-    def _cached(self, names: tuple[str, ...]) -> Path | None:
-        return next((Path(path) for path in map(self._ask_cache, names) if isinstance(path, str)), None)
-
-    def _ask_cache(self, name: str) -> object:
-        """The file's path, or a marker if the hub is known not to have it, or None."""
-        from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
-
-        return try_to_load_from_cache(self.name, name)
-
-    def _download(self, names: tuple[str, ...], **options: Any) -> Path | None:
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-        for name in names:
-            try:
-                # Ask once first: with no network, the download itself would keep trying for half a minute.
-                with suppress(errors.RemoteEntryNotFoundError):  # the download notes that in the cache
-                    get_hf_file_metadata(hf_hub_url(self.name, name), timeout=15)
-                return Path(hf_hub_download(self.name, name, **options))
-            except errors.RemoteEntryNotFoundError:
-                continue
-            except errors.GatedRepoError:
-                raise PermissionError(f"{self.name} is gated: accept its terms, then run `hf auth login`.") from None
-            except (errors.RepositoryNotFoundError, errors.HFValidationError):
-                raise FileNotFoundError(f"{self.name!r} is neither a folder nor a model on the hub.") from None
-            except Exception as error:  # the hub's HTTP client has errors of its own
-                raise ConnectionError(
-                    f"{self.name!r} is not a folder, and its {name} could not be fetched from the Hugging Face hub "
-                    f"({type(error).__name__})."
-                ) from error
-        return None
+    def _at_hand(self, *names: str) -> Path | None:
+        """The first of these files that needs no download."""
+        paths = (self._place / name if isinstance(self._place, Path) else self._place.cached(name) for name in names)
+        return next((path for path in paths if path is not None and path.is_file()), None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -22,7 +22,8 @@ DRAFT = ".saving-"
 def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     """Write the unsplit model as config.json and model.safetensors. Every rank calls it, and rank 0 writes.
 
-    Files of those names are replaced only once both new ones are complete. The source's tokenizer goes along.
+    Files of those names are replaced only once both new ones are complete. The source's tokenizer goes along:
+    if the hub cannot supply it, nothing is saved.
     """
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
@@ -35,7 +36,9 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
         except OSError as error:
             failure = error
     if any(group._agree("the end of save_model", vote=int(failure is not None))):
-        raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}.") from failure
+        kind = ConnectionError if isinstance(failure, ConnectionError) else OSError
+        cause = "." if failure is None else f": {failure}"
+        raise kind(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
 
 
 def collect(model: Llama, pick: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
@@ -58,12 +61,12 @@ def drafting(folder: Path) -> Iterator[Path]:
 
 def draft_model(draft: Path, folder: Path, model: Llama, weights: dict[str, Tensor], **notes: str) -> list[str]:
     """Write the files that `folder` needs into `draft`. Returns their names, with the weights last."""
+    lacking = [name for name in COMPANIONS if not (folder / name).exists()]
+    companions = model._files.companions(lacking) if model._files else []
     settings = {key: value for key, value in model._config.source.items() if key != "torch_dtype"}
     settings["dtype"] = str(model.lm_head.weight.dtype).removeprefix("torch.")
     write_tensors(draft / WEIGHTS, weights, format="pt", **notes)
     (draft / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
-    at_hand = model._files.at_hand(COMPANIONS) if model._files else []
-    companions = [path for path in at_hand if not (folder / path.name).exists()]
     for path in companions:
         content = path.read_bytes()
         with suppress(ValueError):  # transformers reads only plain UTF-8. What is not text is copied as it is.

@@ -12,9 +12,10 @@ from rich.console import Console
 from torch import Tensor
 
 from .._options import Json
-from ..model import _builtin, load_model
+from ..model import _builtin
 from ..model import generate as continue_text
-from ..model._checkpoints import check_weights, is_builtin, read_config
+from ..model._checkpoints import check_weights, files_of, is_builtin, model_from, read_config
+from ..model._files import Files
 from ..model._layout import check_rank_count
 from ..profiling._trace import label_of
 from ..ranks import Group
@@ -24,7 +25,7 @@ from ._folder import RunFolder
 from ._job import Manner, prepare
 from ._loop import run_training
 from ._recipe import MOST_TOKENS, Recipe, check_range
-from ._running import Team, on_ranks, together
+from ._running import Team, check_one_revision, on_ranks, together
 
 
 def _option(help: str, panel: str | None = None, default: bool | str = True) -> object:
@@ -98,26 +99,35 @@ def generate(
         check_range("max_new_tokens", max_new_tokens, 0, MOST_TOKENS)
         check_range("temperature", temperature, 0, 1000)
         check_range("seed", seed, 0, 2**32 - 1)
-        config = read_config(model)
+        files = files_of(model)
+        config = read_config(files)
         check_rank_count(config, team.size)
         if prompt.encode(errors="replace").decode() != prompt:
             raise ValueError("--prompt is not valid UTF-8: check the terminal's encoding.")
-        codec = Codec(model, config.vocab)
+        codec = Codec(files, config.vocab)
         ids = codec.encode(prompt, is_prompt=True)
         if not len(ids):
             raise ValueError("--prompt is empty, and the model needs a token to start from.")
-        check_weights(model, config)
-        return model, stage, codec, ids, max_new_tokens, temperature, seed
+        check_weights(files, config)
+        return files, stage, codec, ids, max_new_tokens, temperature, seed
 
     report = on_ranks(ranks, device, check, _continue)
     print(json.dumps(report, indent=2) if as_json else report["text"])
 
 
 def _continue(
-    group: Group, source: str, stage: str, codec: Codec, prompt: Tensor, count: int, temperature: float, seed: int
+    group: Group,
+    files: Files | None,
+    stage: str,
+    codec: Codec,
+    prompt: Tensor,
+    count: int,
+    temperature: float,
+    seed: int,
 ) -> dict[str, Any]:
+    check_one_revision(group, files)
     # 16-bit matmuls are slow on most CPUs, and their rounding would let the text depend on the split.
-    model = load_model(source, group, stage, torch.float32 if group.device.type == "cpu" else None)
+    model = model_from(files, group, stage, torch.float32 if group.device.type == "cpu" else None)
     torch.manual_seed(seed)
     with together(group, "the end of the text"):
         ids = continue_text(model, prompt[None], count, temperature)[0].tolist()

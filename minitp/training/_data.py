@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model._checkpoints import is_builtin, load_tokenizer
+from ..model._checkpoints import tokenizer_from
 from ..model._files import TOKENIZER, Files
 
 _PIECE = re.compile(r".{1,100000}[^\n]{0,100000}\n?", re.DOTALL)  # a tokenizer needs many times its input in memory
@@ -18,11 +18,11 @@ _VALIDATION_BATCHES = 4
 class Codec:
     """Text to token ids and back. A model with 256 words and no tokenizer, like the built-in one, reads bytes."""
 
-    def __init__(self, source: str, vocab: int) -> None:
-        reads_bytes = is_builtin(source) or (vocab == 256 and Files(source).optional(TOKENIZER) is None)
-        self._source, self._vocab = source, vocab
-        self._tokenizer = None if reads_bytes else load_tokenizer(source)
-        if self._tokenizer is not None:  # either may be switched on in the file, and would change the text in silence
+    def __init__(self, files: Files | None, vocab: int) -> None:
+        self._vocab, self._tokenizer = vocab, None
+        if files is not None and (vocab != 256 or files.optional(TOKENIZER) is not None):
+            self._source, self._tokenizer = files.name, tokenizer_from(files)
+            # Either may be switched on in the file, and would change the text in silence.
             self._tokenizer.no_truncation()
             self._tokenizer.no_padding()
 

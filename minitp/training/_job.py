@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .._text import read_text
-from ..model._checkpoints import check_weights, is_builtin, read_config
+from ..model._checkpoints import check_weights, files_of, is_builtin, read_config
 from ..model._config import Config
-from ..model._files import COMPANIONS, Files
+from ..model._files import Files
 from ..model._layout import check_rank_count
 from ._data import Batches, Codec, default_text
 from ._folder import RunFolder
@@ -34,7 +34,7 @@ class Job:
     recipe: Recipe
     manner: Manner
     folder: RunFolder
-    source: str  # of the weights: the output folder when resuming
+    files: Files | None  # of the weights: the output folder's when resuming, and none for the built-in model
     batches: Batches
     history: History
     settings: dict[str, Any]  # what a resumed run has to repeat
@@ -50,20 +50,19 @@ def prepare(recipe: Recipe, manner: Manner, text_file: Path | None, out: Path, s
     if step:
         settings = _check_same(settings, folder)
 
-    source = str(out.absolute()) if step else recipe.model
-    config = read_config(source)
+    files = files_of(str(out.absolute()) if step else recipe.model)
+    config = read_config(files)
     check_rank_count(config, size)
-    batches = Batches(Codec(source, config.vocab).encode(text), recipe.batch, recipe.seq, recipe.seed)
-    shapes = check_weights(source, config)
+    batches = Batches(Codec(files, config.vocab).encode(text), recipe.batch, recipe.seq, recipe.seed)
+    shapes = check_weights(files, config)
     history = folder.history(step, shapes) if step else History()
     if step < recipe.steps:
         parameters = sum(math.prod(shape) for shape in shapes.values())
         _check_memory(config, parameters, recipe, manner.recompute, cpu_ranks / size)
         _check_disk(out, parameters, copies=2 if not step and recipe.steps > manner.save_every else 1)
-    if not is_builtin(source):
-        for name in COMPANIONS:  # so that the checkpoints have a whole tokenizer
-            Files(source).optional(name)
-    return Job(recipe, manner, folder, source, batches, history, settings)
+    if files is not None:
+        files.companions()  # the checkpoints need them, and the first save is too late to find that they cannot be had
+    return Job(recipe, manner, folder, files, batches, history, settings)
 
 
 def _identity(model: str) -> str:

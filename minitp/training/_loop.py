@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..model import clip_grad_norm_, load_model
-from ..model._checkpoints import _read, open_tensors
+from ..model import clip_grad_norm_
+from ..model._checkpoints import _read, model_from, open_tensors
 from ..model._llama import Llama
 from ..model._saving import collect
 from ..model._unsplit import shards
@@ -21,7 +21,7 @@ from ._history import History
 from ._job import Job
 from ._progress import Display
 from ._recipe import Recipe
-from ._running import SharedFailure, together
+from ._running import SharedFailure, check_one_revision, together
 
 
 def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str, Any]:
@@ -30,12 +30,13 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
     start = saved = history.step
     kind, hardware = kind_of_number(group.link_bandwidth), describe_hardware(group)
     label, seconds, speed = label_of(kind, group.link_bandwidth, hardware), 0.0, None
+    check_one_revision(group, job.files)
     with ExitStack() as stack:
         with together(group, "the claim on the output folder"):
             if group.rank == 0:
                 stack.enter_context(job.folder.claim(start))
         with together(group, "the loading of the model"):
-            model = load_model(job.source, group, manner.stage, torch.float32)
+            model = model_from(job.files, group, manner.stage, torch.float32)
             model.model.recompute = manner.recompute
             optimiser = _make_optimiser(model, recipe)
             if start:

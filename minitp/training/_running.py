@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import typer
 
+from ..model._files import Files
 from ..ranks import Group, RankError, init, launch
 from ..ranks._devices import automatic_choice, check_device_option
 from ..ranks._errors import PeerLost
@@ -73,6 +74,19 @@ def together(group: Group, what: str) -> Iterator[None]:
 
 class SharedFailure(ValueError):
     """Every rank raises it, at the same point."""
+
+
+def check_one_revision(group: Group, files: Files | None) -> None:
+    """Under torchrun each host has its own cache, and they may have been filled at different times."""
+    if files is None:
+        return
+    revisions = group._share("the check of the model's revision", files.revision or "a folder")
+    if len(set(revisions)) > 1:
+        other = next(rank for rank, revision in enumerate(revisions) if revision != revisions[0])
+        raise SharedFailure(
+            f"rank 0 has {files.name} as {revisions[0]}, but rank {other} as {revisions[other]}. "
+            f"Run `hf download {files.name} config.json` on every host, to move them all to the newest revision."
+        )
 
 
 def _attempt(group: Group, work: Callable[..., Any], *arguments: Any) -> Any:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from minitp.model._files import Files
 from minitp.training import _commands, _loop, _running
 from minitp.training._data import Codec
 from tests.model.common import their_model
@@ -122,7 +123,7 @@ def test_generating_from_ruined_weights_gives_one_short_message(pool, command, w
 
 
 def test_a_long_text_is_tokenised_whole_and_an_id_out_of_range_is_refused(with_words):
-    codec = Codec(str(with_words), 256)
+    codec = Codec(Files(with_words), 256)
     assert codec.encode("split them\n" * 25_000).tolist() == [2, 3] * 25_000
     with pytest.raises(ValueError, match="the id 256, but the model's vocabulary runs from 0 to 255"):
         codec.encode("split beyond")

@@ -1,0 +1,130 @@
+"""How `make` sets up .venv: with the real Makefile, venv and pip, for a project that has nothing to download."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = runpy.run_path(str(ROOT / "scripts" / "make_venv.py"))
+PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+WHEEL = "minitp-1-py3-none-any.whl"
+BACKEND = (
+    f"import shutil\ndef build_editable(folder, *_, **__):\n    shutil.copy({WHEEL!r}, folder)\n    return {WHEEL!r}"
+)
+CONTENTS = {
+    "lab.py": "import sys\ndef main():\n    print('opened', *sys.argv[1:])",
+    "minitp-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: minitp\nVersion: 1\nProvides-Extra: dev\n",
+    "minitp-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    "minitp-1.dist-info/entry_points.txt": "[console_scripts]\nminitp = lab:main\n",
+    "minitp-1.dist-info/RECORD": "",
+}
+TOO_NEW, TOO_OLD = (f"sys.version_info = (3, {minor}, 0)" for minor in (SCRIPT["NEWEST"][1] + 1, 10))
+MAC = "platform.system, platform.machine, platform.mac_ver = lambda: 'Darwin', lambda: {!r}, lambda: [{!r}]"
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("make") or sys.version_info[:2] > SCRIPT["NEWEST"], reason="needs make, and a Python that it takes"
+)
+
+
+class Clone:
+    def __init__(self, folder):
+        self.folder, self.venv, self._bin = folder / "a clone", folder / "a clone" / ".venv", folder / "bin"
+        shutil.copytree(ROOT / "scripts", self.folder / "scripts")
+        shutil.copy(ROOT / "Makefile", self.folder)
+        for name, text in {"pyproject.toml": PYPROJECT, "backend.py": BACKEND, "constraints.txt": ""}.items():
+            (self.folder / name).write_text(text)
+        with zipfile.ZipFile(self.folder / WHEEL, "w") as wheel:
+            for name, text in CONTENTS.items():
+                wheel.writestr(name, text)
+        self._bin.mkdir()
+
+    def add_python(self, name, disguise="pass"):
+        """Put this Python on PATH under a name. `disguise` is code that makes it pass for another."""
+        home = self._bin.parent / name
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+        self.disguise(home, disguise)
+        (self._bin / name).write_text(f'#!/bin/sh\nexec "{home}/bin/python" "$@"\n')
+        (self._bin / name).chmod(0o755)
+
+    def disguise(self, venv, code):
+        (next(venv.glob("lib/*/site-packages")) / "disguise.pth").write_text(f"import platform, sys; {code}\n")
+
+    def make_lab(self, *settings):
+        environment = {"PATH": str(self._bin), "PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull}
+        command = [shutil.which("make"), "lab", *settings]
+        return subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=400)
+
+    def keeps_its_venv(self, *settings):
+        """Whether `make lab`, which has to succeed, did."""
+        (self.venv / "witness").touch()
+        done = self.make_lab(*settings, "ARGS=--ip 127.0.0.1")
+        assert done.stdout.endswith("opened lab --ip 127.0.0.1\n"), done.stdout + done.stderr
+        return (self.venv / "witness").exists()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    return Clone(tmp_path)
+
+
+def test_its_limits_are_those_of_the_pins():
+    assert f"\ntorch=={SCRIPT['TORCH']}\n" in (ROOT / "constraints.txt").read_text()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["requires-python"] == ">={}.{}".format(*SCRIPT["OLDEST"])
+
+
+@pytest.mark.parametrize(
+    ("disguise", "words"),
+    [
+        (TOO_NEW, ["is Python 3.15, for which the pinned torch 2.13.0 has no wheel", "make lab PYTHON=python3.12"]),
+        (TOO_OLD, ["is Python 3.10, which is too old", "Python 3.11 to 3.14"]),
+        (MAC.format("x86_64", "14.5"), ["Intel Macs", "use an arm64 Python", "Colab"]),
+        (MAC.format("arm64", "13.6"), ["this is macOS 13.6", "needs macOS 14", "`pip install .`"]),
+    ],
+)
+def test_a_python_with_no_torch_is_refused_before_anything_is_made(clone, disguise, words):
+    clone.add_python("python3", disguise)
+    done = clone.make_lab()
+    assert (done.returncode, clone.venv.exists()) == (2, False)
+    assert all(each in done.stderr for each in words), done.stderr
+
+
+def test_a_suitable_python_is_found_and_its_venv_is_kept_until_another_is_asked_for(clone):
+    clone.add_python("python3", TOO_NEW)
+    clone.add_python("python3.12")
+    done = clone.make_lab()
+    assert (done.returncode, "Using python3.12." in done.stdout) == (0, True), done.stderr
+    assert clone.keeps_its_venv("PYTHON=python3.12")
+    assert "pip install" not in clone.make_lab().stdout
+
+    refused = clone.make_lab("PYTHON=python3")
+    assert (refused.returncode, "This one will do: make lab PYTHON=python3.12" in refused.stderr) == (2, True)
+    assert (clone.venv / "witness").exists()
+
+    os.utime(clone.venv / ".ready", (0, 0))  # the pins are newer now
+    assert "pip install" in clone.make_lab().stdout
+    assert (clone.venv / "witness").exists()
+
+    clone.disguise(clone.venv, "sys.base_prefix = '/another/python'")
+    assert clone.keeps_its_venv()
+    assert not clone.keeps_its_venv("PYTHON=python3.12")
+
+
+def test_an_unfinished_venv_is_replaced_and_so_is_one_whose_python_is_gone(clone):
+    clone.add_python("python3")
+    (clone.folder / "backend.py").write_text("raise SystemExit('no wheel')")
+    failed = clone.make_lab()
+    assert (failed.returncode, ".venv is not ready" in failed.stderr) == (2, True)
+    (clone.folder / "backend.py").write_text(BACKEND)
+    assert not clone.keeps_its_venv()
+
+    (clone.venv / "bin" / "python").unlink()
+    (clone.venv / "bin" / "python").symlink_to("uninstalled")
+    assert not clone.keeps_its_venv()

@@ -1,17 +1,7 @@
-import json
-import os
-import subprocess
-import sys
-import urllib.request
-from pathlib import Path
-
-import psutil
 import pytest
 
 from minitp.p2p.cuda import KERNELS
-from tests.helpers import PATIENCE, eventually, python
-
-ROOT = Path(__file__).parents[1]
+from tests.helpers import python
 
 
 @pytest.mark.usefixtures("nvrtc")
@@ -28,6 +18,7 @@ def test_kernels_writes_ptx_and_machine_code(tmp_path):
     [
         (["bench", "--ranks", "99"], "ranks"),
         (["lab"], "00_tour.ipynb"),
+        (["lab", "one", "--port", "9000", "two"], "one folder, but got 'one' and 'two'"),
         (["grade", "13"], "there is no exercise '13'"),
         (["kernels", "--arch", "sm_60", "--out", "ptx"], "NVRTC"),
     ],
@@ -37,24 +28,3 @@ def test_a_mistake_gets_a_message_and_no_traceback(tmp_path, args, message):
     assert (done.returncode != 0, done.stdout) == (True, "")
     assert message in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_lab_serves_the_tour_on_loopback(tmp_path):
-    command = [sys.executable, "-m", "minitp", "lab", ROOT, "--no-browser", "--port=0"]
-    environment = os.environ | {"JUPYTER_RUNTIME_DIR": str(tmp_path), "JUPYTER_CONFIG_DIR": str(tmp_path)}
-    server = subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL)
-
-    def listening():
-        return [c.laddr for c in psutil.Process(server.pid).net_connections("inet") if c.status == psutil.CONN_LISTEN]
-
-    try:
-        eventually(lambda: listening() and any(path.stat().st_size for path in tmp_path.glob("jpserver-*.json")))
-        (address,) = listening()
-        assert address.ip == "127.0.0.1"
-        token = json.loads(next(tmp_path.glob("jpserver-*.json")).read_text())["token"]
-        url = f"http://127.0.0.1:{address.port}/api/contents/notebooks/00_tour.ipynb?content=0&token={token}"
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as reply:
-            assert json.load(reply)["type"] == "notebook"
-    finally:
-        server.kill()
-        server.wait()

@@ -73,13 +73,14 @@ def test_grade_has_the_kernel_sources(minitp_from_wheel):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "3 of 3 points."), done.stdout + done.stderr
 
 
-def test_the_autograder_sets_up_the_python_that_its_pins_are_for(minitp_from_wheel, tmp_path):
+def test_the_autograder_holds_what_its_setup_runs(minitp_from_wheel, tmp_path):
     done = minitp_from_wheel("autograder", "1a", "--out", tmp_path / "week.zip")
     assert done.returncode == 0, done.stderr
     with zipfile.ZipFile(tmp_path / "week.zip") as archive:
-        setup = archive.read("setup.sh").decode()
-    ours = platform.python_version().rpartition(".")[0]
-    assert all(words in setup for words in (f'"Python {ours}."*', f"--python {ours} "))
+        setup, names = archive.read("setup.sh").decode(), archive.namelist()
+    ours, script = platform.python_version().rpartition(".")[0], "minitp/course/_grader/fetch_python.py"
+    assert all(words in setup for words in (f'"Python {ours}."*', f"{script} {ours} "))
+    assert script in names
 
 
 def test_bench_prints_json_alone_with_every_number_labelled(minitp_from_wheel):

@@ -1,7 +1,6 @@
 """`minitp init`, `lab`, `grade` and `autograder`."""
 
 import json
-import os
 import shlex
 import sys
 from contextlib import closing
@@ -12,8 +11,9 @@ import typer
 
 from ._checks import choose
 from ._grader import material, reports
-from ._grader.autograder import write_autograder
+from ._grader.autograder import settings_advice, write_autograder
 from ._grader.grader import TIME_LIMIT, Grader
+from ._lab import open_lab
 
 _Names = Annotated[
     list[str] | None, typer.Argument(help="Lessons, such as 4, or exercises, such as 4a.", show_default="all")
@@ -36,16 +36,8 @@ def init(
 
 
 def lab(context: typer.Context) -> None:
-    """Open the course in FOLDER, or in this folder, in JupyterLab. Options such as --port=9000 go to JupyterLab."""
-    passed_on, tour = list(context.args), Path("notebooks", "00_tour.ipynb")
-    folder = Path(passed_on.pop(0)).expanduser() if passed_on and not passed_on[0].startswith("-") else Path()
-    if not (folder / tour).is_file():
-        raise FileNotFoundError(f"there is no {folder / tour}. `minitp init FOLDER` unpacks the course.")
-    options = ["--ServerApp.ip=127.0.0.1", f"--LabApp.default_url=/lab/tree/{tour}"]
-    if os.geteuid() == 0:  # as in most containers and rented machines
-        options.append("--allow-root")
-    os.chdir(folder)
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *passed_on])
+    """Open the course in FOLDER, or in this folder, in JupyterLab. Options such as --port 9000 go to JupyterLab."""
+    open_lab(context.args)
 
 
 def grade(
@@ -100,3 +92,4 @@ def autograder(
     exercises = choose(names or ())
     write_autograder(out, exercises, seed, time_limit)
     print(f"Wrote {out}: {len(exercises)} exercises, {sum(exercise.points for exercise in exercises)} points.")
+    print(settings_advice(len(exercises), time_limit))

@@ -1,6 +1,7 @@
 """The zip that Gradescope builds its grading machine from. It carries this minitp, so it needs no package index."""
 
 import json
+import math
 import shlex
 import sys
 import zipfile
@@ -13,7 +14,11 @@ from .exercise import Exercise, Result
 
 _PACKAGE = Path(__file__).parents[2]
 _NEEDED = ("torch", "cloudpickle", "einops", "huggingface_hub", "numpy", "rich", "safetensors", "tokenizers", "typer")
-_NOT_FINISHED = "The grader did not finish. A submitted file may have ended it."
+INSTALLER = "py-rattler==0.30.0"
+_NOT_FINISHED = "The grader did not finish. A submitted file may have ended it, or the container has too little memory."
+_CONTAINER = "2.0 CPU, 3.0GB RAM"  # Gradescope's smallest that holds the grader: docs/instructors.md has its memory
+_TIMEOUTS = (10, 20, 30, 40)  # minutes: from Gradescope's default to its most
+_OVERHEAD = 15  # seconds allowed for each exercise, to start new ranks after a hang
 
 _SETUP = """#!/usr/bin/env bash
 set -euo pipefail
@@ -23,12 +28,14 @@ apt-get update
 apt-get install -y g++ python3-venv
 if [[ $(python3 --version) == "Python {python}."* ]]; then
     python3 -m venv venv
-else  # the pinned versions may not exist for the system's Python, so uv fetches the instructor's
-    python3 -m venv uv
-    uv/bin/pip install uv
-    uv/bin/uv venv --seed --python {python} venv
+else  # Ubuntu 22.04's Python 3.10 is too old for minitp, and the pinned versions are for the instructor's Python
+    python3 -m venv installer
+    installer/bin/python -m pip install --no-cache-dir {installer}
+    installer/bin/python -I minitp/course/_grader/fetch_python.py {python} "$PWD/python"
+    python/bin/python -m venv venv
 fi
 venv/bin/python -m pip install --no-cache-dir --requirement requirements.txt
+venv/bin/python -m minitp --version  # so that a bad install fails the build, and not every submission
 """
 
 _RUN = """#!/usr/bin/env bash
@@ -48,7 +55,7 @@ def write_autograder(path: Path, exercises: Sequence[Exercise], seed: int, time_
     arguments = [f"--seed={seed}", f"--time-limit={time_limit:g}", *(exercise.name for exercise in exercises)]
     unfinished = reports.gradescope([Result(exercise, "wrong", _NOT_FINISHED) for exercise in exercises])
     texts = {
-        "setup.sh": _SETUP.format(python=".".join(map(str, sys.version_info[:2]))),
+        "setup.sh": _SETUP.format(python=".".join(map(str, sys.version_info[:2])), installer=INSTALLER),
         "run_autograder": _RUN.format(arguments=shlex.join(arguments)),
         "requirements.txt": "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in _NEEDED),
         "unfinished.json": json.dumps(unfinished, indent=2),
@@ -66,6 +73,17 @@ def write_autograder(path: Path, exercises: Sequence[Exercise], seed: int, time_
     except BaseException:
         path.unlink(missing_ok=True)
         raise
+
+
+def settings_advice(count: int, time_limit: float) -> str:
+    """What to choose in Gradescope for `count` exercises. The zip has no way to ask for it."""
+    worst = math.ceil(count * (time_limit + _OVERHEAD) / 60)
+    timeout = next((minutes for minutes in _TIMEOUTS if minutes >= worst), _TIMEOUTS[-1])
+    return (
+        "In the assignment's settings on Gradescope, choose:\n"
+        f"  Container: {_CONTAINER}, or more. The default, with 768 MB, is too small for the grader.\n"
+        f"  Timeout: {timeout} minutes. A submission in which every answer hangs may take {worst}."
+    ) + " To fit that in, lower --time-limit or export fewer exercises." * (worst > timeout)
 
 
 def _package() -> Iterator[tuple[str, bytes]]:

@@ -1,10 +1,13 @@
 import os
+import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import psutil
 import torch
+import torch.distributed as dist
 
 PATIENCE = 60  # seconds after which something that should be prompt counts as a hang
 
@@ -38,3 +41,40 @@ def is_running(pid):
 
 def python(*args, **options):
     return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=400, **options)
+
+
+def agent_store():
+    """torchrun's own store listens on every interface, so this plays its part on loopback."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1", port, None, True, timedelta(seconds=120), False, master_listen_fd=listener.detach()
+    )
+
+
+def as_under_torchrun(store, script, *args):
+    """The last line that each of two ranks prints."""
+    common = {
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-W", "error", "-c", script, *args],
+            env=os.environ | common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        printed = [process.communicate(timeout=200)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    return [text.splitlines()[-1] for text in printed]

@@ -1,5 +1,8 @@
 """Start and stop torch.distributed: NCCL where every rank has a GPU of its own, and gloo otherwise."""
 
+import json
+import os
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
@@ -8,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 from ._devices import gpu_identity
-from ._mesh import START_UP_TIMEOUT
-from ._post import StorePost
+from ._post import START_UP_TIMEOUT, StorePost, fresh_store
+from .group import Group
+
+NCCL_WITHOUT_P2P = "the link between the GPUs is faulty, so NCCL goes through host memory (NCCL_P2P_DISABLE=1): {}."
 
 
 class Meeting:
@@ -20,42 +25,72 @@ class Meeting:
     ) -> None:
         self._open_store, self._rank, self._size, self._local_rank = open_store, rank, size, local_rank
         self._timeout, self._patience = timeout, max(timeout, START_UP_TIMEOUT)
+        self.faulty_link: str | None = None  # what the probe found, now or in an earlier process
 
     @cached_property
     def _store(self) -> dist.Store:
-        return self._open_store(timedelta(seconds=self._patience))
+        store = self._open_store(timedelta(seconds=self._patience))
+        return fresh_store(store, self._rank, self._size, self._patience)
 
     @property
     def gpu(self) -> int:
         return self._local_rank % torch.cuda.device_count()
 
     @cached_property
-    def distinct_gpus(self) -> int:
-        post, mine = StorePost(self._store, self._rank, self._size, self._patience), gpu_identity(self.gpu)
+    def _places(self) -> list[list[str]]:
+        """Each rank's host and GPU."""
+        post = StorePost(self._store, self._rank, self._size, self._patience)
+        mine = json.dumps([socket.gethostname(), gpu_identity(self.gpu)])
         post.post(mine, "the count of GPUs")
-        return len({mine, *post.collect("the count of GPUs").values()})
+        places = post.collect("the count of GPUs") | {self._rank: mine}
+        return [json.loads(places[rank]) for rank in range(self._size)]
 
-    def start_backend(self, on_gpus: bool) -> dist.ProcessGroup:
+    @property
+    def distinct_gpus(self) -> int:
+        return len({gpu for _, gpu in self._places})
+
+    def start_group(self, on_gpus: bool) -> Group:
+        device = torch.device("cuda", self.gpu) if on_gpus else torch.device("cpu")
         if on_gpus:
             torch.cuda.set_device(self.gpu)
         nccl = on_gpus and self.distinct_gpus == self._size
+        if nccl and self.faulty_link is None:
+            self._probe(device)
+        if self.faulty_link is not None:
+            os.environ["NCCL_P2P_DISABLE"] = "1"  # NCCL trusts the driver, and reads this only once
         dist.init_process_group(
             "nccl" if nccl else "gloo",
             store=self._store,
             rank=self._rank,
             world_size=self._size,
             timeout=timedelta(seconds=self._patience),
-            device_id=torch.device("cuda", self.gpu) if nccl else None,
+            device_id=device if nccl else None,
         )
         world = dist.group.WORLD
         assert world is not None
         world.set_timeout(timedelta(seconds=self._timeout))
-        return world
+        group = Group(world, device, self._timeout)
+        group._no_p2p = group._faulty_link = self.faulty_link
+        return group
+
+    def _probe(self, device: torch.device) -> None:
+        """Send data between this host's GPUs, in a group that has no backend."""
+        from .. import p2p  # the one import against the order of the packages: the probe runs that layer's kernels
+
+        host = socket.gethostname()
+        here = [rank for rank, (theirs, _) in enumerate(self._places) if theirs == host]
+        if len(here) > 1:
+            store = dist.PrefixStore(f"probe on {host}", self._store)
+            group = Group(dist.ProcessGroup(store, here.index(self._rank), len(here)), device, self._patience)
+            try:
+                p2p._run.why_unavailable(group)
+                p2p.release(group)
+            finally:
+                self.faulty_link = group._faulty_link
 
 
 def torchrun_store(patience: timedelta) -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=patience))
-    return dist.PrefixStore("minitp", store)
+    return next(dist.rendezvous("env://", timeout=patience))[0]
 
 
 def stop_backend() -> None:

@@ -5,6 +5,7 @@ import platform
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -68,6 +69,14 @@ def automatic_choice(size: int, gpus: int, link_bandwidth: float | None = None) 
 def gpu_identity(gpu: torch.device | int) -> str:
     """An index will not do: under some launchers every process sees its own GPU as number 0."""
     return str(torch.cuda.get_device_properties(gpu).uuid)
+
+
+@cache
+def give_autograd_a_context(gpu: torch.device) -> None:
+    """Backward runs on a thread of its own, and torch warns if cuBLAS is the first to use CUDA there."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(1, device=gpu, requires_grad=True)
+        torch.autograd.grad(x * x, x, x.detach())
 
 
 def half_dtype(group: "Group") -> torch.dtype:

@@ -6,8 +6,8 @@ import os
 import torch
 import torch.distributed as dist
 
-from ._backend import Meeting, stop_backend, torchrun_store
-from ._devices import LOOPBACK, choose_device
+from ._backend import NCCL_WITHOUT_P2P, Meeting, stop_backend, torchrun_store
+from ._devices import LOOPBACK, choose_device, say
 from .group import Group
 
 
@@ -32,25 +32,30 @@ def init(
         process_group = process_group or dist.group.WORLD
         if device == "auto":
             device = "cuda" if "nccl" in dist.get_backend_config(process_group) else "cpu"
-        chosen = choose_device(1, device, link_bandwidth, timeout)
+        group = _adopt(process_group, choose_device(1, device, link_bandwidth, timeout), timeout)
     elif is_under_torchrun():
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        meeting = Meeting(torchrun_store, rank, size, int(os.environ.get("LOCAL_RANK", 0)), timeout)
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        meeting = Meeting(torchrun_store, rank, size, local_rank, timeout)
         chosen = choose_device(size, device, link_bandwidth, timeout, lambda: meeting.distinct_gpus)
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == size:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
-        process_group = meeting.start_backend(on_gpus=chosen.type == "cuda")
+        group = meeting.start_group(on_gpus=chosen.type == "cuda")
         atexit.register(stop_backend)
+        if meeting.faulty_link and local_rank == 0:
+            say(NCCL_WITHOUT_P2P.format(meeting.faulty_link))
     else:
-        chosen = choose_device(1, device, link_bandwidth, timeout)
-
-    if chosen.type == "cuda":
-        bound = getattr(process_group, "bound_device_id", None)  # init_process_group does not make it the current one
-        chosen = bound or torch.device("cuda", torch.cuda.current_device())
-    group = Group(process_group, chosen, timeout)
+        group = _adopt(None, choose_device(1, device, link_bandwidth, timeout), timeout)
     group.link_bandwidth = link_bandwidth
     return group
+
+
+def _adopt(process_group: dist.ProcessGroup | None, device: torch.device, timeout: float) -> Group:
+    if device.type == "cuda":
+        bound = getattr(process_group, "bound_device_id", None)  # init_process_group does not make it the current one
+        device = bound or torch.device("cuda", torch.cuda.current_device())
+    return Group(process_group, device, timeout)
 
 
 def is_under_torchrun() -> bool:

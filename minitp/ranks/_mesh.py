@@ -13,10 +13,9 @@ import tempfile
 from contextlib import suppress
 
 from ._errors import PeerLost, RankError, timed_out
-from ._post import StorePost
+from ._post import START_UP_TIMEOUT, StorePost
 
 CHANNELS = 9  # channel 0 for messages; the P2P layer takes two for each of its four streams
-START_UP_TIMEOUT = 60.0  # at the least: a short `timeout` is meant for collectives, not for a cold start
 _HELLO = struct.Struct("II")  # rank, channel
 _LENGTH = struct.Struct("I")
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path may have about 100 bytes

@@ -13,7 +13,7 @@ class Connect:
     device: str
     threads: int
     timeout: float
-    no_p2p: str | None  # what earlier processes found out about the GPUs, at the cost of their lives
+    faulty_link: str | None  # what earlier processes found out about the GPUs, perhaps at the cost of their lives
 
 
 @dataclass
@@ -23,10 +23,15 @@ class Run:
     cell_sources: dict[str, list[str]]
     import_path: list[str]
     folder: str
+    full_traceback: bool
 
 
 class Leave:
     """Let go of what is shared with the other ranks. The process is about to be ended."""
+
+
+class Accepted:
+    """A worker has read a request. Its `Reply` may take any time, but this may not."""
 
 
 @dataclass
@@ -35,5 +40,5 @@ class Reply:
     error: str | None = None  # a traceback
     knock_on: bool = False  # the error only follows from another rank's
     timed_out: bool = False  # the error is that another rank never came
-    no_p2p: str | None = None
+    faulty_link: str | None = None
     in_step: bool = True  # the group is fit for another run

@@ -1,17 +1,50 @@
 """Short messages through torch.distributed's key-value store: slower than the mesh, but they cross hosts."""
 
+import time
+import uuid
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from ._errors import timed_out
 
+START_UP_TIMEOUT = 60.0  # at the least: a short `timeout` is meant for collectives, not for a cold start
+
+
+def fresh_store(store: dist.Store, rank: int, size: int, patience: float) -> dist.Store:
+    """A part of `store` that nobody has used. Every rank calls this.
+
+    Several groups may share a store, and torchrun keeps it when it restarts a job. Its count of restarts differs
+    between hosts (pytorch/pytorch issue 135712), so rank 0 draws a prefix, and hands it to each rank by a random key.
+    """
+    what, token = "minitp's start-up", uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"minitp/token of rank {rank}", token)
+        try:
+            store.wait([f"minitp/prefix for {token}"], timedelta(seconds=patience))
+        except RuntimeError:
+            raise timed_out([0], what, patience) from None
+        token = store.get(f"minitp/prefix for {token}").decode()
+        store.set(f"minitp/{token}/rank {rank} has it", "")
+    deadline, absent, answered = time.monotonic() + patience, [] if rank else [*range(1, size)], set()
+    while absent:
+        if time.monotonic() > deadline:
+            raise timed_out(absent, what, patience)
+        time.sleep(0.002)
+        for peer in [peer for peer in absent if store.check([f"minitp/token of rank {peer}"])]:
+            theirs = store.get(f"minitp/token of rank {peer}").decode()  # perhaps a dead process's
+            if store.check([f"minitp/{token}/rank {peer} has it"]):  # then `theirs` may be for its next group
+                absent.remove(peer)
+            elif theirs not in answered:
+                store.set(f"minitp/prefix for {theirs}", token)
+                answered.add(theirs)
+    return dist.PrefixStore(f"minitp/{token}", store)
+
 
 class StorePost:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self._store = store
-        self._prefix = f"minitp/{store.add(f'minitp/groups of rank {rank}', 1)}"  # several Groups may share a store
+        self._store = fresh_store(store, rank, size, max(timeout, START_UP_TIMEOUT))
         self._round = 0
 
     def post(self, message: str, what: str) -> None:
@@ -31,4 +64,4 @@ class StorePost:
         return {peer: self._store.get(key).decode() for peer, key in keys.items()}
 
     def _key(self, round_number: int, rank: int) -> str:
-        return f"{self._prefix}/{round_number}/{rank}"
+        return f"{round_number}/{rank}"

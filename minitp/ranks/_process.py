@@ -4,15 +4,17 @@ import codecs
 import os
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 
+from ._channel import Channel
 from ._devices import LOOPBACK
-from ._messages import Connect, Leave, Reply, Run
+from ._fork_server import ForkedProcess, ForkServer
+from ._messages import Accepted, Connect, Leave, Reply, Run
 
 _BOOT = """import sys
 _, descriptor, parent, folder, *sys.path = sys.argv
@@ -32,7 +34,11 @@ _FIXED = {
     "PYTHONUNBUFFERED": "1",  # what a rank printed just before it died is the most useful thing it printed
     "MPLBACKEND": "agg",
 }
-_SEND_TIMEOUT = 60
+_LEAST_PATIENCE = 1.0  # seconds to read a request: a shorter `timeout` is meant for collectives
+
+
+def rank_environment(changes: dict[str, str] | None = None) -> dict[str, str]:
+    return _DEFAULTS | dict(os.environ) | (changes or {}) | _FIXED
 
 
 class Printout:
@@ -52,11 +58,20 @@ class Printout:
 
 
 class Worker:
-    def __init__(self, folder: str, environment: dict[str, str]) -> None:
+    def __init__(self, folder: str, source: dict[str, str] | ForkServer, timeout: float) -> None:
+        """`source` is the environment of a fresh interpreter, or the server to fork from."""
         self.stdout, self.stderr = Printout(), Printout()
+        self._patience, self._is_frozen = max(timeout, _LEAST_PATIENCE), False
+        self._accept_by = float("inf")
         ours, theirs = socket.socketpair()
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_TIMEOUT, 0))
+        ours.settimeout(self._patience)
+        self.channel = Channel(ours)
+        self.process: subprocess.Popen[bytes] | ForkedProcess
         with theirs:
+            if isinstance(source, ForkServer):
+                descriptors = [each.fileno() for each in (theirs, self.stdout.file, self.stderr.file)]
+                self.process = source.fork(descriptors, folder)
+                return
             # A fresh interpreter, because a fork breaks CUDA. Its own session, so that Ctrl-C reaches only us.
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), folder, *map(str, sys.path)],
@@ -64,28 +79,39 @@ class Worker:
                 stdout=self.stdout.file,
                 stderr=self.stderr.file,
                 pass_fds=[theirs.fileno()],
-                env=_DEFAULTS | environment | _FIXED,
+                env=source,
                 start_new_session=True,
             )
-        self.connection = Connection(ours.detach())
 
-    def send(self, request: Connect | Run | Leave) -> None:
+    def send(self, request: Connect | Run | Leave) -> bool:
+        """False if the worker is dead or frozen, which `reply` then reports."""
         try:
-            self.connection.send(request)
-        except OSError:  # dead or frozen: `reply` will report it
+            self.channel.send(request)
+        except OSError as error:
+            self._is_frozen = isinstance(error, TimeoutError)
             self.kill()
+            return False
+        self._accept_by = time.monotonic() + self._patience
+        return True
 
     def reply(self) -> Reply | None:
-        """The worker's answer if it is in, or the cause of its death. Does not wait."""
-        if self.connection.poll():
-            with suppress(EOFError, OSError):
-                return self.connection.recv()
-        elif self.is_alive():
-            return None
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(0.5)
+        """The worker's answer if it is in, or why there will be none. Does not wait for a function to return."""
+        try:
+            while wait([self.channel.socket], 0):
+                if not isinstance(message := self.channel.receive(), Accepted):
+                    return message
+                self._accept_by = float("inf")
+            if self.is_alive():
+                if time.monotonic() > self._accept_by:
+                    raise TimeoutError
+                return None
+        except TimeoutError:
+            self._is_frozen = True
+        except OSError:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.5)
         self.kill()
-        return Reply(error=self._cause_of_death(), in_step=False)
+        return Reply(error=self._cause_of_death(), timed_out=self._is_frozen, in_step=False)
 
     def is_alive(self) -> bool:
         return self.process.poll() is None
@@ -98,17 +124,20 @@ class Worker:
     def kill(self) -> None:
         if self.process.returncode is None:  # until it is reaped, the id cannot be anyone else's
             with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.process.pid, signal.SIGKILL)  # a new fork may not lead its own group yet
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
     def close(self) -> None:
         self.kill()
-        self.connection.close()
+        self.channel.socket.close()
         self.stdout.file.close()
         self.stderr.file.close()
 
     def _cause_of_death(self) -> str:
-        code = self.process.returncode
+        if self._is_frozen:
+            return f"its process did not respond within {self._patience:g} s, as if suspended, and had to be ended."
+        code = self.process.returncode or 0
         if code >= 0:
             return f"its process exited with code {code}."
         hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""

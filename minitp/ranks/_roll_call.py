@@ -1,6 +1,8 @@
 """Before any bytes move, every rank says what it is about to do. That turns a hang or wrong numbers into an error."""
 
 import time
+import zlib
+from itertools import zip_longest
 
 import torch.distributed as dist
 
@@ -10,6 +12,7 @@ from ._mesh import Mesh, connect
 from ._post import StorePost
 
 _RETURNED = "returned without making this call"
+_LONGEST_WORD = 2048  # macOS buffers 8 KiB
 
 
 class RollCall:
@@ -30,8 +33,14 @@ class RollCall:
         return [int(number) for number in self._exchange(call, str(vote))]
 
     def share(self, call: str, text: str) -> list[str]:
-        """Like `agree`, with a short text from each rank."""
-        return [bytes.fromhex(word).decode() for word in self._exchange(call, text.encode().hex())]
+        """Like `agree`, with a text from each rank."""
+        unsent, received = zlib.compress(text.encode()).hex(), list[str]()
+        while True:  # all ranks send before any reads, so a message has to fit in a socket's buffer
+            mine, unsent = unsent[:_LONGEST_WORD], unsent[_LONGEST_WORD:]
+            words = self._exchange(call, mine + "+" * bool(unsent))
+            received = [old + new.rstrip("+") for old, new in zip_longest(received, words, fillvalue="")]
+            if not any(word.endswith("+") for word in words):
+                return [zlib.decompress(bytes.fromhex(each)).decode() for each in received]
 
     def _exchange(self, call: str, vote: str) -> tuple[str, ...]:
         if not self.in_step:

@@ -1,35 +1,21 @@
 """Getting a function, its arguments and its result from one process to another."""
 
-import importlib
 import inspect
 import io
-import linecache
 import marshal
-import os
 import pickle
-import site
-import sys
-import sysconfig
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from importlib.machinery import PathFinder
-from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 from torch import Tensor
 
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        str(Path(__file__).parents[1]),
-    )
-)
-_not_own: set[str] = set()  # torch alone brings a thousand modules, too many to look through on every run
+from ._user_code import own_modules
+
+_registry_lock = threading.Lock()  # cloudpickle has one list of the modules that travel whole
 
 # A class from a cell travels to the ranks whole, and comes back by number. If it came back whole, cloudpickle would
 # overwrite the notebook's class with the rank's copy, globals and all.
@@ -95,26 +81,27 @@ def unpack_call(data: bytes) -> tuple[Callable[..., object], tuple[object, ...],
 
 def pack_call(fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
     """Code from a cell travels whole. Code from a file travels by name, unless the ranks could not import it."""
-    registered = cloudpickle.list_registry_pickle_by_value()
-    unimportable = [
-        module
-        for name, module, _ in _own_modules()
-        if "." not in name and name not in registered and PathFinder.find_spec(name) is None
-    ]
-    for module in unimportable:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return _pack((fn, args, kwargs))
-    except Exception as error:
-        named = {f"argument {place}": value for place, value in enumerate(args, 1)}
-        named |= {f"argument `{name}`": value for name, value in kwargs.items()}
-        culprit = _blame(named | {f"`{getattr(fn, '__name__', 'fn')}`": fn}, set())
-        raise TypeError(
-            f"cannot send {culprit or 'the call'} to the ranks: {error}. Create it inside the function instead."
-        ) from None
-    finally:
+    with _registry_lock:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        unimportable = [
+            module
+            for name, module, _ in own_modules()
+            if "." not in name and name not in registered and PathFinder.find_spec(name) is None
+        ]
         for module in unimportable:
-            cloudpickle.unregister_pickle_by_value(module)
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            return _pack((fn, args, kwargs))
+        except Exception as error:
+            named = {f"argument {place}": value for place, value in enumerate(args, 1)}
+            named |= {f"argument `{name}`": value for name, value in kwargs.items()}
+            culprit = _blame(named | {f"`{getattr(fn, '__name__', 'fn')}`": fn}, set())
+            raise TypeError(
+                f"cannot send {culprit or 'the call'} to the ranks: {error}. Create it inside the function instead."
+            ) from None
+        finally:
+            for module in unimportable:
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def _blame(named: dict[str, object], seen: set[int]) -> str | None:
@@ -145,69 +132,3 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):  # a comprehension, a lambda or an inner function
             yield from _names(constant)
-
-
-def cell_sources() -> dict[str, list[str]]:
-    """The lines of code that has no file, such as notebook cells. Tracebacks on the ranks need them."""
-    return {name: entry[2] for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None}
-
-
-def adopt_cell_sources(sources: dict[str, list[str]]) -> None:
-    for name, lines in sources.items():
-        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-
-
-def name_cells(text: str) -> str:
-    """Call a cell in a traceback what the notebook calls it: `Cell In[3]`."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is not None:
-        for filename in cell_sources():
-            if label := shell.compile.format_code_name(filename):
-                text = text.replace(f'File "{filename}"', " ".join(label))
-    return text
-
-
-class EditWatcher:
-    """On a rank: forgets the user's own modules once any of them is edited, so that the next run imports them anew."""
-
-    def __init__(self) -> None:
-        self._stamps: dict[str, tuple[int, int] | None] = {}
-        self._preloaded = set(sys.modules)
-
-    def note_imports(self) -> None:
-        for name, _, path in _own_modules():
-            if name not in self._preloaded and path not in self._stamps:
-                self._stamps[path] = _stamp(path)
-
-    def forget_if_edited(self) -> None:
-        importlib.invalidate_caches()  # a file may be new, too
-        edited = {path for path, stamp in self._stamps.items() if _stamp(path) != stamp}
-        if not edited:
-            return
-        for name, module, path in _own_modules():
-            if path in self._stamps:
-                del sys.modules[name]
-            if path in edited:  # bytecode is matched to its source only to the second
-                with suppress(OSError):
-                    os.unlink(getattr(module, "__cached__", None) or "")
-        self._stamps.clear()
-
-
-def _own_modules() -> Iterator[tuple[str, ModuleType, str]]:
-    """(name, module, file) of each imported module that is the user's, and not an installed package's."""
-    for name in sys.modules.keys() - _not_own:
-        module = sys.modules.get(name)
-        path = module.__dict__.get("__file__") if type(module) is ModuleType else None
-        is_own = path and not path.startswith(_INSTALLED) and path.endswith(".py") and "-packages" not in path
-        if module and path and is_own and name == module.__name__ != "__main__":
-            yield name, module, path
-        else:
-            _not_own.add(name)
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size

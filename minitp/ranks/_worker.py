@@ -3,54 +3,58 @@
 import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from ._backend import Meeting, stop_backend
-from ._errors import PeerLost, TimedOut
-from ._messages import Connect, Leave, Reply, Run
-from ._shipping import EditWatcher, adopt_cell_sources, pack_result, unpack_call
+from ._channel import Channel
+from ._errors import PeerLost, RankError, TimedOut
+from ._messages import Accepted, Connect, Leave, Reply, Run
+from ._shipping import pack_result, unpack_call
+from ._tracebacks import adopt_cell_sources, format_error
+from ._user_code import EditWatcher
 from .group import Group
 
 
 def main(descriptor: int, parent: int, folder: str) -> NoReturn:
     threading.Thread(target=_outlive_nobody, args=(parent, folder), daemon=True).start()
     os.set_inheritable(descriptor, False)
-    connection, edits = Connection(descriptor), EditWatcher()
-    with suppress(EOFError, ConnectionError):
-        connection.send(Reply())  # the imports are done
+    channel, edits = Channel(socket.socket(fileno=descriptor)), EditWatcher()
+    with suppress(ConnectionError):
+        channel.send(Reply())  # the imports are done
         while True:
-            request = connection.recv()
+            request = channel.receive()
+            channel.send(Accepted())
             if isinstance(request, Connect):
-                group, is_first_run = _connect(request), True
-                connection.send(Reply())
+                meeting = _meet(request)
+                try:
+                    group, is_first_run = meeting.start_group(on_gpus=request.device == "cuda"), True
+                    channel.send(Reply(faulty_link=meeting.faulty_link))
+                except RankError as error:
+                    channel.send(Reply(error=str(error), faulty_link=meeting.faulty_link))
             elif isinstance(request, Leave):
                 _leave(group, is_first_run)
-                connection.send(Reply())
+                channel.send(Reply())
             else:
-                connection.send(_run(request, group, is_first_run, edits))
+                channel.send(_run(request, group, is_first_run, edits))
                 is_first_run = False
     _vanish(folder)
 
 
-def _connect(request: Connect) -> Group:
+def _meet(request: Connect) -> Meeting:
     stop_backend()
     torch.set_num_threads(request.threads)
     store = dist.FileStore(request.store_path, request.size)
     meeting = Meeting(lambda _: store, request.rank, request.size, request.rank, request.timeout)
-    process_group = meeting.start_backend(on_gpus=request.device == "cuda")
-    device = torch.device("cuda", meeting.gpu) if request.device == "cuda" else torch.device("cpu")
-    group = Group(process_group, device, request.timeout)
-    group._no_p2p = request.no_p2p
-    return group
+    meeting.faulty_link = request.faulty_link
+    return meeting
 
 
 def _leave(group: Group, is_first_run: bool) -> None:
@@ -81,12 +85,11 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         return Reply(pack_result(result), in_step=roll_call.in_step)
     except BaseException as error:
         roll_call.give_up()
-        below_this_frame = error.__traceback__.tb_next if error.__traceback__ else None
-        text = "".join(traceback.format_exception(type(error), error, below_this_frame))
+        text = format_error(error, request.full_traceback)
         if group._executor is not None and (cause := group._executor.failure()):
             text += f"The cause: {cause}"  # CUDA itself says only "unspecified launch failure"
         knock_on, timed_out = isinstance(error, PeerLost), isinstance(error, TimedOut)
-        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, no_p2p=group._no_p2p, in_step=False)
+        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, faulty_link=group._faulty_link, in_step=False)
     finally:
         edits.note_imports()
         sys.stdout.flush()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._devices import give_autograd_a_context
 from ._eager import eager
 from ._errors import describe
 from ._ledger import Ledger, Traffic
@@ -20,6 +21,7 @@ from ._sums import is_half, sum_partials
 __all__ = ["Group"]
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
@@ -41,9 +43,15 @@ class Group:
         self._in_flight: list[list[dist.Work]] = []  # the backend abandons a transfer that nothing refers to
         self._executor: Any = None  # the P2P layer's, made at first use
         self._no_p2p: str | None = None  # why there can be no executor, once that is known
+        self._faulty_link: str | None = None  # that reason again, if the GPUs' link lost or spoilt the probe's data
         self._on_gpu = device.type == "cuda"
+        # The group that probes the GPUs' link comes before torch.distributed, and has no backend.
+        has_backend = self.size > 1 and dist.is_initialized()
+        self._has_nccl = self._on_gpu and has_backend and "nccl" in dist.get_backend_config(process_group)
         # NCCL refuses ranks that share a GPU. They use gloo, which can do all of its collectives only in host memory.
-        self._via_host = self._on_gpu and self.size > 1 and "nccl" not in dist.get_backend_config(process_group)
+        self._via_host = self._on_gpu and self.size > 1 and not self._has_nccl
+        if self._on_gpu:
+            give_autograd_a_context(device)
 
     @property
     def link_bandwidth(self) -> float | None:
@@ -162,13 +170,18 @@ class Group:
 
     def _scatter(self, parts: Tensor) -> Tensor:
         with self._blocking("reduce_scatter", (self.size - 1) * parts.nbytes // self.size):
+            if self._has_nccl and self._has_to_move(parts):
+                mine = parts.new_empty(parts.shape[1:])
+                _reduce_scatter(mine.view(-1), parts.contiguous().view(-1), group=self.process_group)
+                return mine
             parts = self._deal(parts)
         return sum_partials(parts)
 
     def _reduce(self, x: Tensor, op: str) -> Tensor:
         with self._blocking("all_reduce", 2 * (self.size - 1) * x.nbytes // self.size):
-            # The backends would round a 16-bit sum after every addition, and can lose a NaN in a maximum.
-            if is_half(x) or (op == "max" and x.is_floating_point()):
+            # Both backends can lose a NaN in a maximum, and round a 16-bit sum after every addition. NCCL's sum is
+            # kept all the same: it is what users run, and so what async-TP has to be compared with.
+            if x.is_floating_point() if op == "max" else is_half(x) and not self._has_nccl:
                 padded = F.pad(x.flatten(), (0, -x.numel() % self.size))
                 parts = self._deal(padded.view(self.size, len(padded) // self.size))
                 mine = sum_partials(parts) if op == "sum" else parts.amax(0)

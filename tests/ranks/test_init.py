@@ -1,21 +1,15 @@
 """Groups in processes that minitp did not start."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 import warnings
-from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 
 import minitp
-from tests.helpers import values
+from tests.helpers import agent_store, as_under_torchrun, values
 
 SCRIPT = """
 import json, sys, torch, minitp
@@ -26,37 +20,12 @@ print(json.dumps([group.rank, group.size, y.flatten().tolist()]))
 """
 
 
-def test_init_reads_torchruns_environment():
-    # torchrun's own store listens on every interface, so this plays its part on loopback.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        "127.0.0.1", port, None, True, timedelta(seconds=120), False, master_listen_fd=listener.detach()
-    )
-    common = {
-        "MASTER_ADDR": store.host,
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "2",
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-W", "error", "-c", SCRIPT],
-            env=os.environ | common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            stdout=subprocess.PIPE,
-        )
-        for rank in range(2)
-    ]
-    try:
-        printed = [json.loads(process.communicate(timeout=200)[0].splitlines()[-1]) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert printed == [[rank, 2, [3, 3, 6, 6]] for rank in range(2)]
-    assert [process.returncode for process in processes] == [0, 0]
+def test_init_reads_torchruns_environment_also_after_a_restart_on_the_same_store(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    store = agent_store()
+    for _ in range(2):
+        assert list(map(json.loads, as_under_torchrun(store, SCRIPT))) == [[rank, 2, [3, 3, 6, 6]] for rank in range(2)]
+        assert store.num_keys() > 0
 
 
 def test_init_takes_a_slice_of_a_device_mesh(pool):

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ..p2p._chunks import Costs
 from ..ranks import RankError
 from ..ranks._ledger import Traffic
+from ..ranks._tracebacks import shown_briefly
 from ._operators import NO_VALUES, OnTape, _tensors, on_meta
 from ._record_group import RecordingGroup
 from ._record_tape import MOST_STEPS, Tape
@@ -81,11 +82,15 @@ def record(call: Call, size: int, runs: int = 1, alike: bool = False) -> Recordi
             )
             tape.add(MAIN, "result", "the function's result", reads=reads, source=tape.steps[-1].source)
 
-    if alike:
-        groups[0]._agree = lambda call, vote=0: [vote] * size  # type: ignore[method-assign]
-        play(groups[0])
-    else:
-        Turns(groups).run(play)
+    try:
+        if alike:
+            groups[0]._agree = lambda call, vote=0: [vote] * size  # type: ignore[method-assign]
+            play(groups[0])
+        else:
+            Turns(groups).run(play)
+    except Exception as error:
+        shown_briefly(error)
+        raise
     steps, copies = [tape.steps for tape in tapes], size // len(tapes)
     for rank in range(len(steps), size):
         steps.append([_turned(step, rank, size) for step in steps[0]])

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..profiling._trace import LANES
-from ..ranks._shipping import name_cells
+from ..ranks._tracebacks import name_cells
 from ._views import View
 
 MAIN, LINK = LANES.index("main"), LANES.index("link")

@@ -39,7 +39,8 @@ def why_unavailable(group: Group) -> str | None:
 def executor(group: Group) -> Executor:
     if reason := why_unavailable(group):
         raise RuntimeError(
-            f"schedules cannot run on this group, because {reason}. The `ring` stage works without them."
+            f"schedules cannot run on this group, because {reason}. The `ring` stage works without them, and "
+            "CPU ranks run any schedule."
         )
     return group._executor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...ranks._ledger import Ledger
 from ...ranks._link import Link, sleep_until
-from .. import _ops
+from .. import _ops, _pairing
 from .._executor import NOT_SYMMETRIC
 from ..streams import _STREAM_NAMES, Device
 from ._engines import Follow, Landing, Queue, Receive, Send, Step, Transfer, compute
@@ -59,6 +59,7 @@ class QueuedDevice(CpuDevice):
         self.queues = [Queue(name) for name in _STREAM_NAMES]
         self._waits: Counter[tuple[int, int]] = Counter()
         self._enqueued = 0
+        self.syncs: list[_pairing.Sync] = []
 
     def release(self) -> None:
         super().release()
@@ -67,6 +68,8 @@ class QueuedDevice(CpuDevice):
 
     def _enqueue(self, stream: int, op: _ops.Op) -> None:
         self._enqueued += 1
+        if self._agree is not None:
+            _pairing.note(self.syncs, stream, op)
         self.queues[stream].steps += [(self._enqueued, step) for step in self._steps(stream, op)]
 
     def _steps(self, stream: int, op: _ops.Op) -> list[Step]:

@@ -10,6 +10,7 @@ import torch
 from ...ranks import Group
 from .._chunks import Costs
 from .._executor import Executor, name_of
+from .._pairing import pair_up
 from ..streams import Device
 from ._devices import CpuDevice, DirectDevice, QueuedDevice
 from ._engines import Bell, Engines, Queue
@@ -27,7 +28,6 @@ class CpuExecutor(Executor):
         self.workspace = Workspace(self._mesh)
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="minitp copier")
         self._bells = Bell(), Bell()
-        self._runs = 0
 
     def costs(self, dtype: torch.dtype) -> Costs | None:
         """None on an unpaced link. There a transfer is a copy by the same processor, so no matmul can hide it."""
@@ -38,7 +38,12 @@ class CpuExecutor(Executor):
 
     def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         dev = QueuedDevice(self._mesh.rank, self._mesh.size, self.workspace, self._roll_call.agree)
-        self._run(dev, self._signals(schedule), lambda dev: schedule(dev, *args, **kwargs))
+
+        def enqueue(_: Device) -> None:
+            schedule(dev, *args, **kwargs)
+            pair_up(self._roll_call, name_of(schedule), dev, dev.syncs)
+
+        self._run(dev, self._signals(schedule), enqueue)
 
     def run_agreed(self, schedule: Callable[..., None], /, *args: object) -> None:
         dev = QueuedDevice(self._mesh.rank, self._mesh.size, self.workspace, agree=None)
@@ -53,8 +58,7 @@ class CpuExecutor(Executor):
         self._copier.shutdown()  # the memory goes when the last rank has dropped its mapping
 
     def _signals(self, schedule: Callable[..., None]) -> Signals:
-        self._runs += 1
-        return Signals(self._mesh, self._runs, name_of(schedule))
+        return Signals(self._mesh, name_of(schedule))
 
     def _run(self, dev: CpuDevice, signals: Signals, enqueue: Callable[[Device], None]) -> None:
         try:

@@ -6,10 +6,9 @@ import time
 from collections import defaultdict
 from select import POLLIN, poll
 
-from ...ranks._errors import RankError
 from ...ranks._mesh import Mesh
 
-_TOKEN = struct.Struct("qd")  # which run of a schedule sent it, and when
+_TOKEN = struct.Struct("d")  # when it was sent
 
 
 def channel_of(stream: int, barrier: bool) -> int:
@@ -19,23 +18,17 @@ def channel_of(stream: int, barrier: bool) -> int:
 class Signals:
     """The signals of one run of a schedule."""
 
-    def __init__(self, mesh: Mesh, run: int, name: str) -> None:
-        self._mesh, self._run, self.name = mesh, run, name
+    def __init__(self, mesh: Mesh, name: str) -> None:
+        self._mesh, self.name = mesh, name
         self._sent_at: defaultdict[tuple[int, int], list[float]] = defaultdict(list)  # by (peer, channel)
         self._lock = threading.Lock()  # both threads may wait for the same sender
 
     def send(self, peer: int, channel: int) -> None:
-        self._mesh.send(peer, channel, _TOKEN.pack(self._run, time.monotonic()), self.describe(channel))
+        self._mesh.send(peer, channel, _TOKEN.pack(time.monotonic()), self.describe(channel))
 
     def receive(self, peer: int, channel: int) -> float:
         """Wait for the peer's next signal, and return when it was sent."""
-        run, sent = _TOKEN.unpack(self._mesh.receive(peer, channel, _TOKEN.size, self.describe(channel)))
-        if run != self._run:
-            raise RankError(
-                f"{self.name} found a signal from rank {peer} that an earlier schedule never waited for. "
-                "Every signal needs exactly one wait."
-            )
-        return sent
+        return _TOKEN.unpack(self._mesh.receive(peer, channel, _TOKEN.size, self.describe(channel)))[0]
 
     def sent_at(self, peer: int, channel: int, number: int) -> float | None:
         """When the peer sent its signal `number`, counting from 0, or None if it has not yet. Does not wait."""

@@ -1,5 +1,6 @@
 """Symmetric memory on the CPU: one nameless shared file per rank, which every rank maps."""
 
+import errno
 import mmap
 import os
 import tempfile
@@ -35,6 +36,13 @@ class Workspace:
                 rank: torch.frombuffer(mmap.mmap(file, nbytes), dtype=torch.uint8) for rank, file in files.items()
             }
             self.nbytes = nbytes
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            held = f", beside the {self.nbytes:,} of each that it maps now" * bool(self.nbytes)
+            raise _too_little(
+                nbytes, self._mesh.size, f"rank {self._mesh.rank} has no room to map them{held}"
+            ) from None
         finally:
             for file in files.values():
                 os.close(file)
@@ -42,22 +50,16 @@ class Workspace:
 
 def _create(nbytes: int, size: int) -> int:
     """A file that has no name, so no crash can leave it behind, and whose pages all exist, so none can raise SIGBUS."""
-
-    def too_little(reason: str) -> MemoryError:
-        return MemoryError(
-            f"async-TP needs {nbytes:,} bytes of shared memory on each of {size} ranks, but {reason}. Use fewer tokens "
-            "per call, raise the memory limit, or use stage='ring', which needs none."
-        )
-
     free = free_memory()
     if free is not None and nbytes * size > free:
-        raise too_little(f"only {free:,} bytes are free")
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("minitp")  # unlike /dev/shm, not capped at 64 MB in a container
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+        raise _too_little(nbytes, size, f"only {free:,} bytes are free")
+    descriptor = None
     try:
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("minitp")  # unlike /dev/shm, not capped at 64 MB in a container
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(descriptor, 0, nbytes)
         else:
@@ -65,10 +67,18 @@ def _create(nbytes: int, size: int) -> int:
             while written < nbytes:
                 written += os.write(descriptor, bytes(min(_SMALLEST, nbytes - written)))
     except OSError as error:
-        os.close(descriptor)
+        if descriptor is not None:
+            os.close(descriptor)
         free_now = "" if free is None else f", with {free:,} bytes of memory free"
-        raise too_little(f"the system refused them ({error.strerror}{free_now})") from None
+        raise _too_little(nbytes, size, f"the system refused them ({error.strerror}{free_now})") from None
     return descriptor
+
+
+def _too_little(nbytes: int, size: int, reason: str) -> MemoryError:
+    return MemoryError(
+        f"async-TP needs {nbytes:,} bytes of shared memory on each of {size} ranks, but {reason}. Use fewer tokens "
+        "per call, raise the memory limit, or use stage='ring', which needs none."
+    )
 
 
 def free_memory(root: Path = Path("/")) -> int | None:

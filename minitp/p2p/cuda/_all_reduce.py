@@ -46,5 +46,5 @@ def all_reduce(x: Tensor, group: Group, source: str | None = None) -> Tensor:
         dev.pulled = (dev.size - 1) * x.nbytes if kernel == _ONE_SHOT else 2 * (dev.size - 1) * x.nbytes // dev.size
 
     schedule.__name__ = kernel
-    executor.run(schedule)
+    executor.run_agreed(schedule)
     return out

@@ -1,15 +1,13 @@
 """Collect a schedule, and then put each of its steps on a CUDA stream. Nothing here waits for the GPU."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor, profiler
 
-from .. import _ops
-from ..streams import _STREAM_NAMES, Device
+from .. import _ops, _pairing
+from ..streams import Device
 from ..streams import Stream as ScheduleStream
 from . import _launches
 from ._arena import Workspace
@@ -39,8 +37,7 @@ class CudaDevice(Device):
         self.gpu, self.workspace, self.flags = gpu, workspace, flags
         self.pulled = 0
         self.layout: list[str] = []
-        self.barriers: Counter[str] = Counter()
-        self.unmatched = 0  # a checksum, which adds up to 0 over all ranks if every signal has its wait
+        self.syncs: list[_pairing.Sync] | None = None  # a list if the ranks are to compare them
         self._steps: list[tuple[int, _Step]] = []
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -78,12 +75,8 @@ class CudaDevice(Device):
                 step = Transfer(out, self.workspace.addresses(like)[peer], peer)
             case _ops.Reduce(out, parts):
                 self._check_is_here(out, parts)
-            case _ops.Signal(peer):
-                self.unmatched += _fingerprint(self.rank, peer, stream)
-            case _ops.Wait(peer, its_stream):
-                self.unmatched -= _fingerprint(peer, self.rank, its_stream)
-            case _ops.Barrier():
-                self.barriers[_STREAM_NAMES[stream]] += 1
+        if self.syncs is not None:
+            _pairing.note(self.syncs, stream, op)
         self._steps.append((stream, step))
 
     def _launch(self, streams: list[Stream], index: int, step: _Step) -> None:
@@ -120,8 +113,3 @@ class CudaDevice(Device):
 def _suits_our_kernel(out: Tensor, parts: Tensor) -> bool:
     dense = out.is_contiguous() and parts[0].is_contiguous()
     return dense and out.dtype in _launches.DTYPES and len(parts) <= _launches.MOST_RANKS
-
-
-@cache
-def _fingerprint(sender: int, receiver: int, stream: int) -> int:
-    return pow(7, (sender * _launches.MOST_RANKS + receiver) * len(_STREAM_NAMES) + stream + 64, 2**61 - 1)

@@ -11,6 +11,7 @@ from ...ranks import Group, RankError
 from ...ranks.group import _check_is_group
 from .._chunks import Costs
 from .._executor import Executor, Unavailable, name_of
+from .._pairing import pair_up
 from .._run import executor
 from ._arena import PAGE, Arena, Workspace, together
 from ._device import CudaDevice
@@ -44,14 +45,28 @@ class CudaExecutor(Executor):
         return Costs(flops, memory_bandwidth=half / 300, link_bandwidth=self._link_bandwidth, piece_overhead=10e-6)
 
     def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
-        group, name = self._group, name_of(schedule)
+        def enqueue(dev: CudaDevice) -> None:
+            """On a GPU, a mismatch would not fail where it is made, but as wrong numbers in some later schedule."""
+            dev.syncs = []
+            schedule(dev, *args, **kwargs)
+            self._group._agree(f"{name_of(schedule)} with {', '.join(dev.layout) or 'no symmetric memory'}")
+            pair_up(self._group._roll_call, name_of(schedule), dev, dev.syncs)
+
+        self._run(name_of(schedule), enqueue)
+
+    def run_agreed(self, schedule: Callable[..., None], /, *args: object) -> None:
+        self._run(name_of(schedule), lambda dev: schedule(dev, *args))
+
+    run_blocking = run_agreed
+
+    def _run(self, name: str, enqueue: Callable[[CudaDevice], None]) -> None:
+        group = self._group
         dev = CudaDevice(group.rank, group.size, self.gpu, self.workspace, self._flags)
         try:
             self._check_can_launch()
             with self.gpu.current():
                 with torch.no_grad():
-                    schedule(dev, *args, **kwargs)
-                self._check_ranks_match(dev, name)
+                    enqueue(dev)
                 self._follow_last_schedule()
                 dev.launch(labelled=group._ledger.spans is not None)
                 self.workspace.keep(1)
@@ -104,30 +119,31 @@ class CudaExecutor(Executor):
             self._link_bandwidth = probe.run()
         except Unavailable as reason:
             self.watch.stop()
-            if any(group._agree("the end of the probe", vote=int(probe is not None and probe.spoilt_the_gpu))):
-                # Every later synchronisation, and every kernel that has yet to be loaded, would wait for it or fail.
-                group._no_p2p = str(reason)
-                group._roll_call.give_up()
-                raise RankError(
-                    f"{reason}. That has left the GPU unusable for this process. The next ranks.run starts new "
-                    "processes, which use the `ring` stage's transport. Under torchrun, set MINITP_P2P=0 for that."
-                ) from None
+            if probe is not None:
+                self._note_faulty_link(str(reason), probe.spoilt_the_gpu)
             for arena in held:
                 arena.free()
             raise
         held[-1].free()
+
+    def _note_faulty_link(self, reason: str, spoilt_the_gpu: bool) -> None:
+        """Raises unless these processes can go on over NCCL."""
+        group = self._group
+        group._no_p2p = group._faulty_link = reason
+        nccl_uses_it = group._has_nccl and os.environ.get("NCCL_P2P_DISABLE") != "1"
+        # After a stuck transfer, every synchronisation, and every kernel yet to be loaded, would wait for it or fail.
+        if any(group._agree("the end of the probe", vote=int(spoilt_the_gpu or nccl_uses_it))):
+            group._roll_call.give_up()
+            raise RankError(
+                f"{reason}. These processes cannot go on, and NCCL must not use that link either. The next ranks.run "
+                "starts new ones that avoid it. Under torchrun, set MINITP_P2P=0 and NCCL_P2P_DISABLE=1 for that."
+            ) from None
 
     def _check_can_launch(self) -> None:
         if failure := self.failure():
             raise RankError(failure)
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot capture minitp's schedules: each replay needs new epochs.")
-
-    def _check_ranks_match(self, dev: CudaDevice, name: str) -> None:
-        """On a GPU these mistakes would not fail where they are made, but as wrong numbers in some later schedule."""
-        summary = ", ".join([*dev.layout, *(f"{count} barriers on {on}" for on, count in sorted(dev.barriers.items()))])
-        if sum(self._group._agree(f"{name} with {summary}", vote=dev.unmatched)):
-            raise RankError(f"the signals and waits of {name} do not pair up. Every signal needs exactly one wait.")
 
     def _follow_last_schedule(self) -> None:
         """They share the workspace, also when the caller has changed streams in between."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -39,6 +40,7 @@ class Gpu:
         # The copier's kernels are tiny and hold up transfers, so they go ahead of a matmul's waiting blocks.
         self.side_streams = [torch.cuda.Stream(device, priority=priority) for priority in (0, 0, _HIGH)]
         self._functions: dict[str, Any] = {}  # by kernel name, or by the text of a changed kernel
+        self.launches: Counter[str] = Counter()  # by kernel, for the profiler to check its record against
         self._configurations: dict[tuple[int, int, int], Any] = {}
         with self.current():
             self._event = self._call("cuEventCreate", int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -66,6 +68,7 @@ class Gpu:
     def launch(self, stream: Stream, launch: Launch, source: str | None = None) -> None:
         pointers = (ctypes.c_void_p * len(launch.arguments))(*map(ctypes.addressof, launch.arguments))
         function, shape = self._functions[source or launch.kernel], (launch.blocks, 1, 1, launch.threads, 1, 1)
+        self.launches[launch.kernel] += 1
         if launch.is_urgent:
             self._call("cuLaunchKernelEx", self._urgent(stream, launch), function, ctypes.addressof(pointers), 0)
         else:

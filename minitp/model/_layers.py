@@ -144,10 +144,11 @@ class _SumSharedRows(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         shared, span = ctx.split.shared, ctx.split.spans[ctx.group.rank]
-        ours = slice(bisect_left(shared, span.start), bisect_left(shared, span.stop))  # of all the shared rows
-        rows = [index - span.start for index in shared[ours]]
+        first, last = bisect_left(shared, span.start), bisect_left(shared, span.stop)  # ours, of all the shared rows
+        # They are our first head, our last, or both. Slices pick them; a list would have to be sent to the GPU.
+        leading = sum(index - span.start == place for place, index in enumerate(shared[first:last]))
+        trailing_from = len(grad) - (last - first - leading)
         partial = grad.new_zeros(len(shared), *grad.shape[1:])
-        partial[ours] = grad[rows]
-        complete = grad.clone()
-        complete[rows] = ctx.group.all_reduce(partial)[ours]
-        return complete, None, None
+        partial[first:last] = torch.cat([grad[:leading], grad[trailing_from:]])
+        summed = ctx.group.all_reduce(partial)[first:last]
+        return torch.cat([summed[:leading], grad[leading:trailing_from], summed[leading:]]), None, None

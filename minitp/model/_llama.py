@@ -32,7 +32,8 @@ class Attention(nn.Module):
         self.o_proj = RowLinear(stage, layout.query, config.dim, config.o_bias)
         self.q_norm = HeadNorm(stage, config.head_dim, config.norm_eps) if config.head_norms else nn.Identity()
         self.k_norm = HeadNorm(stage, config.head_dim, config.norm_eps) if config.head_norms else nn.Identity()
-        self.head_dim, self.kv_of_head, self.window = config.head_dim, layout.kv_of_head, window
+        self.head_dim, self.window = config.head_dim, window
+        self.kv_of_head = torch.tensor(layout.kv_of_head, device=stage.group.device)  # a list would be sent every time
 
     def forward(self, x: Tensor, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
         q, k, v = (
@@ -42,7 +43,7 @@ class Attention(nn.Module):
         q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
         if cache is not None:
             k, v = cache.extend(self, k, v)
-        mixed = attend(q, k[:, self.kv_of_head], v[:, self.kv_of_head], self.window)
+        mixed = attend(q, k.index_select(1, self.kv_of_head), v.index_select(1, self.kv_of_head), self.window)
         return self.o_proj(rearrange(mixed, "batch head seq d -> seq batch (head d)"))  # [seq/tp, batch, dim]
 
 
@@ -93,14 +94,15 @@ class Decoder(nn.Module):
         self.embed_tokens = VocabEmbedding(stage, layout.vocab, config.dim, config.pad_token)
         self.layers = nn.ModuleList(Block(config, layout, stage, window) for window in config.windows)
         self.norm = RMSNorm(stage, config.dim, config.norm_eps)
-        self.frequencies = config.rope_frequencies()  # not a buffer, which `model.bfloat16()` would round
+        # Not a buffer, which `model.bfloat16()` would round.
+        self.frequencies = config.rope_frequencies().to(stage.group.device)
         self.recompute = False  # activation checkpointing: keep only each block's input, and run it again in backward
 
     def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         x = self.embed_tokens(tokens)  # [seq, batch] -> [seq/tp, batch, dim]
         start = 0 if cache is None else cache.length
         positions = torch.arange(start, start + len(tokens), device=x.device, dtype=torch.float32)
-        angles = torch.outer(positions, self.frequencies.to(x.device))
+        angles = torch.outer(positions, self.frequencies)
         rotation = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
             if self.recompute and cache is None:
@@ -118,6 +120,7 @@ class Llama(nn.Module):
         layout = lay_out(config, stage)
         self._config, self._stage = config, stage
         self._files: Files | None = None  # what it was loaded from
+        self._has_run = False
         self.model = Decoder(config, layout, stage)
         self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
         self._tie()
@@ -143,6 +146,7 @@ class Llama(nn.Module):
         # Pad the end so that the ranks get equal slices. Attention is causal, so no real token sees the padding.
         padding = -seq % self._stage.group.size if self._stage.splits_tokens else 0
         logits = self.lm_head(self.model(F.pad(tokens, (0, padding)).T, cache))
+        self._has_run = True
         if cache is not None:
             cache.length += seq
         return logits[:seq] if padding else logits
@@ -151,7 +155,8 @@ class Llama(nn.Module):
         return GatherFeatures.apply(logits, self._stage._transport) if self._stage.splits_features else logits
 
     def _checked(self, tokens: Tensor, name: str, also_allowed: int | None = None) -> Tensor:
-        return check_tokens(tokens, name, self._config.vocab, self._stage.group, also_allowed)
+        is_warm_step = self._has_run and torch.is_grad_enabled()
+        return check_tokens(tokens, name, self._config.vocab, self._stage.group, also_allowed, is_warm_step)
 
     def _tie(self) -> None:
         if self._config.tied:

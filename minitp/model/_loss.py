@@ -21,4 +21,4 @@ def vocab_parallel_loss(logits: Tensor, labels: Tensor, words: range, group: Gro
     normalisers, label_logits = GatherFeatures.apply(local, group)  # each [..., tp]
     losses = normalisers.logsumexp(-1) - label_logits.sum(-1)
     counted = labels != IGNORED
-    return losses[counted].mean()
+    return losses.masked_fill(~counted, 0).sum() / counted.sum()  # to pick them out, the host would need their count

@@ -95,6 +95,19 @@ def stand_in(stand_in_folder):
         yield lambda size, fn, *args, **options: ranks(size).run(on_stand_in, stand_in_folder, fn, *args, **options)
 
 
+@pytest.fixture
+def machine(stand_in_folder, monkeypatch):
+    """After machine(gpus=2, ...), the processes that a test starts see stand-in GPUs, and the test counts them."""
+    from tests.stand_in.machines import environment
+
+    def become(**options):
+        for name, value in environment(stand_in_folder, **options).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: options["gpus"])
+
+    return become
+
+
 def _needs(look_up, missing):
     try:
         look_up()

@@ -171,7 +171,7 @@ def _assert_near(found: Tensor, expected: Tensor) -> None:
 def _everyones(group: Group, seed: int, *shape: int, dtype: torch.dtype = torch.float32, ranks: int = 0) -> Tensor:
     """Random values for each rank, which every rank can make. The copy from pinned memory waits for nothing."""
     values = torch.randn(ranks or group.size, *shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-    return values.pin_memory().to(group.device, non_blocking=True) if group.device.type == "cuda" else values
+    return values.pin_memory().to(group.device, non_blocking=True)
 
 
 def _close_gate(group: Group, stream: int = 0) -> Callable[[], None]:

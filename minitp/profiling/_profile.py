@@ -19,7 +19,7 @@ from ..ranks import Group, Ranks
 from ..ranks._devices import describe_hardware
 from ..ranks._ledger import Span
 from ._cpu_spans import cpu_spans
-from ._gpu_spans import CLOCK_SLACK, device_events, gpu_spans, mark_lanes
+from ._gpu_spans import device_events, gpu_spans, launches, mark_lanes, warm_up
 from ._trace import RankSummary, Trace, kind_of_number
 
 _MARKER = "minitp clock"
@@ -48,9 +48,11 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
     noted: list[Span] = []
     ledger = group._ledger
     group._settle()
-    device = "cuda" if group.device.type == "cuda" else None
+    device = "cuda" if group._on_gpu else None
     with profiler.profile(use_device=device, profile_memory=True, use_kineto=True) as recording:
-        time.sleep(CLOCK_SLACK * group._on_gpu)
+        if group._on_gpu:
+            warm_up(group)
+            launched_before = launches(group)
         group._agree("profile")  # start together: the profiler takes each rank a different time to start
         for _ in range(2):  # the first marker is slow
             with profiler.record_function(_MARKER):
@@ -74,7 +76,7 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
         return began + (event.start_ns() - origin) / 1e9
 
     if group._on_gpu:
-        spans = gpu_spans(group.rank, device_events(events, when), lanes)
+        spans = gpu_spans(group.rank, device_events(events, when), lanes, launches(group) - launched_before)
         spans += [span for span in noted if span.activity == "transfer" and group._via_host]  # the GPU sees no gloo
     else:
         on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())

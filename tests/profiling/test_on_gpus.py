@@ -1,6 +1,7 @@
 """The profiler's and the benchmark's GPU code, on made-up events and on the stand-in."""
 
 import json
+from collections import Counter
 from functools import partial
 from unittest import mock
 
@@ -8,15 +9,17 @@ import pytest
 import torch
 
 import minitp
+from minitp import course
 from minitp.profiling import _bench
 from minitp.profiling._bench import gpus, one_gpu
 from minitp.profiling._bench.timing import Case
 from minitp.profiling._gpu_spans import DeviceEvent, gpu_spans
-from tests.helpers import values
 
 
 def test_kernels_and_copies_are_sorted_into_lanes():
+    lanes, launched = ["main", "copier"], Counter(barrier=1)
     events = [
+        DeviceEvent("a mark", 7, -1, 0),
         DeviceEvent("barrier", 7, 0, 1),
         DeviceEvent("void at::native::(anonymous namespace)::silu_kernel<float>(int, at::Array<char*, 2>)", 7, 1, 2),
         DeviceEvent("Memcpy DtoD (Device -> Device)", 7, 2, 3),
@@ -29,7 +32,7 @@ def test_kernels_and_copies_are_sorted_into_lanes():
         DeviceEvent("a mark", 21, 9, 10),
         DeviceEvent("a mark", 7, 8, 9),
     ]
-    assert [(s.lane, s.activity, s.name, s.bytes) for s in gpu_spans(0, events, ["main", "copier"])] == [
+    assert [(s.lane, s.activity, s.name, s.bytes) for s in gpu_spans(0, events, lanes, launched)] == [
         ("main", "wait", "barrier", 0),
         ("main", "compute", "silu_kernel", 0),
         ("main", "compute", "Memcpy DtoD", 0),
@@ -38,14 +41,14 @@ def test_kernels_and_copies_are_sorted_into_lanes():
         ("link", "transfer", "ncclDevKernel_AllGather_RING_LL", 0),
         ("stream 40", "compute", "a_users_kernel", 0),
     ]
-    for incomplete in ([], events[:-1]):
+    for incomplete in ([], events[:-1], events[1:], events[:1] + events[2:]):
         with pytest.raises(RuntimeError, match=r"lost some or all.*CUPTI"):
-            gpu_spans(0, incomplete, ["main", "copier"])
+            gpu_spans(0, incomplete, lanes, launched)
 
 
 def test_a_gpu_trace_holds_every_pull(stand_in, tmp_path):
     def run(group, driver):
-        x, weight = values(group.rank, 8, 3), values(9, 3, 2)
+        x, weight = course.values(group, group.rank, 8, 3), course.values(group, 9, 3, 2)
         return minitp.profile(group, lambda group: minitp.all_gather_matmul(x, [weight], group, chunks=2))
 
     trace = stand_in(3, run)[0]
@@ -56,6 +59,19 @@ def test_a_gpu_trace_holds_every_pull(stand_in, tmp_path):
     assert (trace.bytes, trace.kind, trace.hardware) == (384, "measured", "3 x stand-in")
     trace.save(tmp_path / "trace.json")
     assert len(minitp.Trace.load(tmp_path / "trace.json").spans) == len(trace.spans)
+
+
+def test_a_profiler_that_drops_kernels_gives_the_whole_trace_or_an_error(stand_in):
+    def run(group, driver, drops):
+        x, weight = course.values(group, group.rank, 8, 3), course.values(group, 9, 3, 2)
+        driver.profiler_drops = drops
+        trace = minitp.profile(group, lambda group: minitp.all_gather_matmul(x, [weight], group, chunks=2))
+        return Counter((span.rank, span.lane, span.name) for span in trace.spans)
+
+    assert stand_in(2, run, lambda number, event: number < 100) == stand_in(2, run, lambda number, event: False)
+    for drops in (lambda number, event: number < 257, lambda number, event: event.name == "barrier"):
+        with pytest.raises(minitp.RankError, match="lost some or all"):
+            stand_in(2, run, drops)
 
 
 @pytest.mark.parametrize(

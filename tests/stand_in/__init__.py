@@ -2,33 +2,45 @@
 
 cuda-bindings is the real one, and calls a `libcuda.so.1` that leads to `driver.py`. NVRTC is the real one. Kernels run
 from their own source, built for the host. Streams are threads, so whatever is not ordered really runs out of order.
+Tensors say that they are on the GPU, so minitp takes a GPU's branches.
 """
 
 import copy
 import os
 from contextlib import contextmanager
+from unittest import mock
 
 import minitp
 from minitp import p2p
+from minitp.ranks._devices import give_autograd_a_context
 
 from .driver import Driver
-from .fake_torch import patched_torch
+from .fake_torch import patched_torch, start_nccl
 
 
 @contextmanager
-def installed(group, folder, **options):
-    """Make a CPU group behave as if it were on a GPU. The options are those of `Driver`."""
+def installed(folder, index, **options):
+    """Give this process GPU number `index`. The options are those of `Driver`."""
     os.environ["TRITON_INTERPRET"] = "1"
-    driver = Driver(folder, group.rank, **options)
-    group._on_gpu, group._via_host = True, group.size > 1
+    give_autograd_a_context.cache_clear()
+    driver = Driver(folder, index, **options)
     with driver.loaded(), patched_torch(driver):
         yield driver
 
 
-def on_stand_in(world, folder, fn, *args, by_rank=None, **options):
-    """Call fn(group, driver, *args) on a new group, then tear down, and check that all was used by the rules."""
-    group = minitp.init(world.process_group)
-    with installed(group, folder, **options | (by_rank or {}).get(group.rank, {})) as driver:
+def on_stand_in(world, folder, fn, *args, by_rank=None, nccl_p2p_disable="1", **options):
+    """Call fn(group, driver, *args) on a new group, then tear down, and check that all was used by the rules.
+
+    The group has NCCL, unless the ranks are given one `uuid`.
+    """
+    options |= (by_rank or {}).get(world.rank, {})
+    with (
+        mock.patch.dict(os.environ, NCCL_P2P_DISABLE=nccl_p2p_disable),
+        installed(folder, world.rank, **options) as driver,
+    ):
+        if "uuid" not in options:
+            start_nccl(driver)
+        group = minitp.Group(world.process_group, driver.device, timeout=60)
         try:
             result = fn(group, driver, *args)
             driver.current_stream.drain()

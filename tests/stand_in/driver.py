@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from unittest import mock
 
+import torch
+
 from minitp.p2p.cuda import _gpu, compile_kernel
 
 from . import native
@@ -82,6 +84,10 @@ class Driver:
         self.memory, self.complaints, self.log, self.calls = Memory(), [], [], Counter()
         self.fault = self.label = None
         self.host_waits, self.may_leak, self.is_capturing = 0, False, False
+        self.device, self.backward_has_context = torch.device("cuda", rank), False
+        self.syncs, self.forbids_syncs = [], False  # what would make the host wait for a real GPU
+        self.has_nccl, self.nccl_uses_a_faulty_link, self.collectives = False, False, []
+        self.profiler_drops = lambda number, event: False
         self._folder, self._slow, self._one_queue = folder, slow, one_queue
         self._hardware, self.streams, self._events, self._modules, self._compiled = [], {}, [], [], []
         self._thread, self._ended = threading.local(), threading.Event()
@@ -123,6 +129,11 @@ class Driver:
         for stream in self.streams.values():
             stream.drain()
 
+    def note_sync(self, what):
+        self.syncs.append(what)
+        if self.forbids_syncs:
+            raise RuntimeError(f"called a synchronizing CUDA operation: {what}")
+
     def call(self, name, arguments):
         self.calls[name] += 1
         try:
@@ -154,6 +165,7 @@ class Driver:
         self._thread.contexts -= 1
 
     def cuCtxSynchronize(self):
+        self.syncs.append("cuCtxSynchronize")
         self.synchronize()
 
     def cuEventCreate(self, event, flags):

@@ -1,19 +1,26 @@
-"""torch.cuda for CPU tensors that play the part of GPU tensors."""
+"""torch.cuda, NCCL and the profiler, for CPU tensors that play the part of GPU tensors."""
 
 import ctypes
+import os
+import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitp.p2p.cuda import _device
 from minitp.profiling import _profile
+from minitp.profiling._gpu_spans import DeviceEvent
+
+from .tensors import Placement, leaves, mark, mark_new, on_gpu
 
 # Triton's interpreter starts with a `set_`. That is not listed here, so its kernel waits for the stream as it should.
 _TOUCH_NO_DATA = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
 _MAY_COPY = {"to", "contiguous", "reshape", "flatten"}  # torch calls them views
+_IN_PLACE = ("copy_", "addmm_", "fill_", "bitwise_not_")
 
 
 class OnStreams(TorchDispatchMode):
@@ -24,27 +31,87 @@ class OnStreams(TorchDispatchMode):
 
     def __init__(self, driver):
         super().__init__()
-        self.driver, self.depth, self.everywhere = driver, 0, False
+        self.driver, self.placement, self.depth, self.everywhere = driver, Placement(driver), 0, False
+        self.in_backward = self.is_profiled = False
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or the first operator would import torch's compiler
+
+    @contextmanager
+    def on_this_thread(self):
+        with self.placement, self:
+            yield self
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs, name, stream = kwargs or {}, func.overloadpacket.__name__, self.driver.current_stream
-        out = kwargs.get("out", args[0] if name in ("copy_", "addmm_", "fill_") else None)
-        if out is not None and (self.depth or self.everywhere):
+        with torch._C.DisableTorchFunction():
+            kwargs = kwargs or {}
+            inputs = list(leaves([*args, *kwargs.values()]))
+            if func.namespace == "c10d":
+                self._check_collective(func.overloadpacket.__name__, inputs)
+            if self.placement.for_gpu or any(map(on_gpu, inputs)):
+                return self._on_gpu(func, inputs, args, kwargs)
+            if func is torch.ops.aten.set_.source_Storage_storage_offset:
+                self.driver.current_stream.drain()
+            return func(*args, **kwargs)
+
+    def _on_gpu(self, func, inputs, args, kwargs):
+        driver, name, stream = self.driver, func.overloadpacket.__name__, self.driver.current_stream
+        kernel = f"ncclDevKernel_{name}" if func.namespace == "c10d" else f"void stand_in::{name}<float>(int)"
+        is_kernel = not (name in _TOUCH_NO_DATA or (func.is_view and name not in _MAY_COPY))
+        self._check_rules(name, is_kernel, inputs, args)
+        out = kwargs.get("out", args[0] if name in _IN_PLACE else None)
+        if out is not None and (self.depth or self.everywhere) and on_gpu(out):
 
             def run():
                 with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
                     func(*args, **kwargs)
 
-            stream.enqueue(f"void stand_in::{name}<float>(int)", run)
+            stream.enqueue(kernel, run)
             return out
-        if not (name in _TOUCH_NO_DATA or (func.is_view and name not in _MAY_COPY) or func.namespace == "profiler"):
+        if is_kernel:
             stream.drain()
+        start = time.monotonic()
         result = func(*args, **kwargs)
+        if is_kernel and self.is_profiled:
+            driver.log.append(DeviceEvent(kernel, stream.cuda_stream, start, time.monotonic()))
+        if self.placement.for_gpu:
+            mark_new(result, inputs)
         if isinstance(result, torch.Tensor):
-            self.driver.memory.hold(result.untyped_storage(), self.driver.is_idle)
+            driver.memory.hold(result.untyped_storage(), driver.is_idle)
             if name in ("empty", "empty_like", "new_empty") and result.nbytes and result.is_cpu:
                 ctypes.memset(result.data_ptr(), 0xFF, result.untyped_storage().nbytes())
         return result
+
+    def _check_rules(self, name, is_kernel, inputs, args):
+        picks = name.startswith("index") and any(i.dtype == torch.bool or not on_gpu(i) for i in leaves(args[1:2]))
+        reads = name in ("_local_scalar_dense", "nonzero", "masked_select") and on_gpu(inputs[0])
+        if picks or reads or (name == "lift_fresh" and inputs[0].dim()):
+            self.driver.note_sync(name)
+        if self.in_backward and is_kernel and not self.driver.backward_has_context:
+            assert "mm" not in name, "cuBLAS is the first to use CUDA on autograd's thread, and torch warns of that"
+            self.driver.backward_has_context = True
+
+    def _check_collective(self, name, tensors):
+        driver = self.driver
+        if driver.has_nccl and any(map(on_gpu, tensors)):
+            assert not driver.nccl_uses_a_faulty_link, "NCCL sent data over the faulty link"
+            driver.collectives.append((name, tensors[0].dtype))
+        assert all(on_gpu(each) == driver.has_nccl for each in tensors), f"the backend cannot do {name} on that device"
+
+
+def properties(capability, uuid):
+    major, minor = capability
+    return SimpleNamespace(
+        name="stand-in", major=major, minor=minor, multi_processor_count=4, uuid=uuid, total_memory=2**34
+    )
+
+
+def start_nccl(driver):
+    """It is gloo underneath. Like the real one, it reads its settings once, and believes the driver."""
+    driver.has_nccl = True
+    is_faulty = driver.broken in ("wrong copies", "wrong loads", "lost flags", "stuck copies")
+    driver.nccl_uses_a_faulty_link = is_faulty and os.environ.get("NCCL_P2P_DISABLE") != "1"
 
 
 @contextmanager
@@ -67,33 +134,57 @@ def patched_torch(driver):
         yield
         driver.label = None
 
-    def as_tensor(data, real=torch.as_tensor, **options):
-        if not hasattr(data, "__cuda_array_interface__"):
-            return real(data, **options)
+    def as_tensor(data, *args, real=torch.as_tensor, **options):
+        if not hasattr(data, "__cuda_array_interface__") or isinstance(data, torch.Tensor):
+            return real(data, *args, **options)
         (address, _), (nbytes,) = (data.__cuda_array_interface__[key] for key in ("data", "shape"))
         assert driver.memory.kind_at(address, nbytes) == "device", "a tensor of a peer's memory opens a context there"
-        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+        return mark(torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8))
 
-    major, minor = driver.capability
-    properties = SimpleNamespace(
-        name="stand-in", major=major, minor=minor, multi_processor_count=4, uuid=driver.uuid, total_memory=2**30
-    )
+    def run_backward(*args, real=torch.autograd._engine_run_backward, **options):
+        """torch has left the mode by now, and the backward of a custom function has to see it."""
+        with mock.patch.object(mode, "in_backward", True), mode.placement:
+            return real(*args, **options)
+
+    def synchronize(device=None):
+        driver.note_sync("synchronize")
+        driver.synchronize()
+
+    @contextmanager
+    def profile(use_device, **options):
+        assert use_device == "cuda"
+        driver.log.clear()
+        with mock.patch.object(mode, "is_profiled", True), torch.autograd.profiler.profile(**options) as recording:
+            yield recording
+
+    def device_events(events, when):
+        return [event for number, event in enumerate(driver.log) if not driver.profiler_drops(number, event)]
+
+    class Generator(torch.Generator):
+        def __new__(cls, device="cpu"):
+            return super().__new__(cls)
+
     cuda = {
         "Stream": lambda device=None, priority=0: driver.new_stream(),
         "current_stream": lambda device=None: driver.current_stream,
+        "current_device": lambda: driver.device.index,
         "stream": on,
-        "synchronize": lambda device=None: driver.synchronize(),
-        "get_device_properties": lambda device: properties,
+        "synchronize": synchronize,
+        "get_device_properties": lambda device: properties(driver.capability, driver.uuid),
         "is_current_stream_capturing": lambda: driver.is_capturing,
+        "set_sync_debug_mode": lambda level: setattr(driver, "forbids_syncs", level == "error"),
     }
+    profiler = SimpleNamespace(profile=profile, record_function=torch.autograd.profiler.record_function)
+    patches = (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(torch, as_tensor=as_tensor, Generator=Generator),
+        mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
+        mock.patch.multiple(dist, get_backend_config=lambda group: "cuda:nccl" if driver.has_nccl else "cpu:gloo"),
+        mock.patch.object(_device, "profiler", SimpleNamespace(record_function=labelled)),
+        mock.patch.multiple(_profile, device_events=device_events, profiler=profiler),
+        mode.on_this_thread(),
+    )
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        stack.enter_context(mock.patch.object(torch, "as_tensor", as_tensor))
-        stack.enter_context(mock.patch.object(_device, "profiler", SimpleNamespace(record_function=labelled)))
-
-        def device_events(events, when):
-            return [event for event in driver.log if event.start >= when(events[0])]
-
-        stack.enter_context(mock.patch.object(_profile, "device_events", device_events))
-        stack.enter_context(mode)
+        for patch in patches:
+            stack.enter_context(patch)
         yield

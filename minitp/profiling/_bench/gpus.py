@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...p2p._run import why_unavailable
@@ -12,7 +11,7 @@ from ...p2p.cuda._executor import cuda_executor
 from ...p2p.cuda._one_gemm import gather_and_multiply_in_one_gemm
 from ...ranks import Group
 from ...ranks._devices import half_dtype
-from ...ranks.group import _all_gather
+from ...ranks.group import _all_gather, _reduce_scatter
 from ...stages import all_gather_matmul, matmul_reduce_scatter
 from ...stages.ring import Ring
 from .baselines import BlockingP2P
@@ -30,7 +29,6 @@ _PROJECTIONS = (
 _SECONDS = 8.0
 _TARGET_EFFICIENCY = 0.9
 
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # renamed in torch 2.13
 Ways = dict[str, Callable[[], Tensor]]
 
 

@@ -10,15 +10,19 @@ import torch
 from torch.testing import assert_close
 
 import minitp
-from minitp import p2p
+from minitp import course, p2p
 from minitp._doctor import checks
 from minitp.p2p import cuda, schedules
 from minitp.p2p.cuda._gpu import Gpu
 from tests.helpers import PATIENCE, values
 
 
+def ones(group, *shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device=group.device)
+
+
 def run_check(group, driver, check, scale=1):
-    p2p.run(group, schedules.all_gather, torch.empty(group.size, 1), torch.ones(1))
+    p2p.run(group, schedules.all_gather, ones(group, group.size, 1), ones(group, 1))
     driver.mode.everywhere = check is checks.no_host_sync
     check(group, scale)
     return driver.calls
@@ -60,7 +64,7 @@ def test_the_stand_in_catches_an_executor_that_forgets_to_order_streams(stand_in
                 real(gpu, first, then)
 
         copier._delay = 0.3
-        x, weight = values(group.rank, 4, 3), values(9, 3, 2)
+        x, weight = course.values(group, group.rank, 4, 3), course.values(group, 9, 3, 2)
         with mock.patch.object(Gpu, "order", order):
             return bool(minitp.all_gather_matmul(x, [weight], group, chunks=1)[0].isnan().any())
 
@@ -71,10 +75,10 @@ def test_the_stand_in_holds_a_dropped_tensor_only_while_a_stream_may_use_it(stan
     def run(group, driver):
         def survives_more_allocations():
             for _ in range(2):
-                torch.empty(2**26, dtype=torch.uint8)
+                torch.empty(2**26, dtype=torch.uint8, device=group.device)
             return storage() is not None
 
-        x, gate = torch.ones(3), threading.Event()
+        x, gate = ones(group, 3), threading.Event()
         storage = weakref.ref(x.untyped_storage())
         in_use = survives_more_allocations()
         driver.current_stream.enqueue(None, gate.wait)
@@ -92,7 +96,7 @@ def test_the_stand_in_keeps_no_memory_of_a_finished_test(stand_in):
 
     def run(group, driver):
         p2p.run(group, lambda dev: dev.symmetric([2**27], torch.uint8))
-        torch.ones(2**27, dtype=torch.uint8)
+        ones(group, 2**27, dtype=torch.uint8)
         return psutil.Process().memory_info().rss
 
     sizes = [stand_in(1, run)[0] for _ in range(5)]
@@ -101,7 +105,7 @@ def test_the_stand_in_keeps_no_memory_of_a_finished_test(stand_in):
 
 def test_an_op_waits_for_nothing_and_pulls_with_the_copy_engine(stand_in):
     def run(group, driver):
-        x, weight = values(group.rank, 8, 3), values(9, 3, 2)
+        x, weight = course.values(group, group.rank, 8, 3), course.values(group, 9, 3, 2)
         minitp.all_gather_matmul(x, [weight], group, chunks=2)
         driver.synchronize()
         driver.log.clear()
@@ -123,12 +127,12 @@ def test_a_thread_without_a_context_and_a_change_of_stream(stand_in):
     """As autograd's threads are. The second op must wait for the first, whose stream is slow."""
 
     def run(group, driver):
-        xs, outs = values(0, 2, 2, 5), torch.zeros(2, 2, 5, dtype=torch.float64)
+        xs, outs = course.values(group, 0, 2, 2, 5), ones(group, 2, 2, 5, dtype=torch.float64)
         p2p.run(group, schedules.all_gather, outs[0], xs[0, group.rank])
         other = driver.new_stream()
 
         def second():
-            with type(driver.mode)(driver) as mode, torch.cuda.stream(other):
+            with type(driver.mode)(driver).on_this_thread() as mode, torch.cuda.stream(other):
                 mode.everywhere = True
                 p2p.run(group, schedules.all_gather, outs[1], xs[1, group.rank])
 
@@ -150,7 +154,7 @@ def test_the_workspace_grows_in_the_middle_of_a_schedule_and_stays_bounded(stand
     def run(group, driver):
         sizes = []
         for lengths in ((10, 300_000), (10, 10), (2_000_000, 10), (10, 10)):
-            xs = [values(length, group.size, length) for length in lengths]
+            xs = [course.values(group, length, group.size, length) for length in lengths]
             outs = [torch.empty_like(x) for x in xs]
             p2p.run(group, two_buffers, outs, [x[group.rank] for x in xs])
             assert_close(outs, xs)
@@ -162,7 +166,7 @@ def test_the_workspace_grows_in_the_middle_of_a_schedule_and_stays_bounded(stand
 
 def test_too_little_gpu_memory_on_one_rank_is_named_on_all(stand_in):
     def run(group, driver):
-        x = torch.zeros(10 * 2**20)
+        x = ones(group, 10 * 2**20)
         with pytest.raises(MemoryError, match=r"rank 1 could not allocate 50,331,648 bytes.*OUT_OF_MEMORY.*'ring'"):
             p2p.run(group, schedules.all_reduce, x, x)
         group._roll_call.in_step, group._roll_call.agree, driver.may_leak = True, lambda call, vote=0: [vote], True
@@ -175,7 +179,8 @@ def test_too_little_gpu_memory_on_one_rank_is_named_on_all(stand_in):
 
 def test_other_dtypes_and_strides_are_reduced_by_torch(stand_in):
     def run(group, driver):
-        parts, outs = torch.arange(24).view(2, 3, 4), (torch.zeros(3, 4, dtype=torch.int64), torch.zeros(4, 3).T)
+        parts = torch.arange(24, device=group.device).view(2, 3, 4)
+        outs = ones(group, 3, 4, dtype=torch.int64), ones(group, 4, 3).T
         p2p.run(group, lambda dev: [dev.main.reduce(out, parts.to(out.dtype)) for out in outs[:1]])
         halves = parts.float()
         p2p.run(group, lambda dev: dev.main.reduce(outs[1], halves))
@@ -189,8 +194,8 @@ def test_a_changed_kernel_runs_and_its_bytes_are_counted(stand_in):
     def run(group, driver):
         doubled = cuda.kernel_source("one_shot_all_reduce").replace("length, 1.0", "length, 2.0")
         with group.count() as traffic:
-            small = cuda.all_reduce(values(group.rank, 6, 2).T, group, doubled)
-            large = cuda.all_reduce(values(group.rank, 60_000), group)
+            small = cuda.all_reduce(course.values(group, group.rank, 6, 2).T, group, doubled)
+            large = cuda.all_reduce(course.values(group, group.rank, 60_000), group)
         return small, large, traffic.bytes_by_op
 
     for small, large, nbytes in stand_in(3, run):
@@ -208,21 +213,22 @@ def schedule(enqueue):
     return lambda group, driver: p2p.run(group, enqueue)
 
 
+def pulling_private_memory(group, driver):
+    p2p.run(group, lambda dev: dev.main.pull(ones(group, 2), p2p.Remote(1 - dev.rank, ones(group, 2))))
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (schedule(lambda dev: dev.main.signal(1 - dev.rank)), "do not pair up"),
-        (schedule(lambda dev: (dev.main.signal(1 - dev.rank), dev.main.wait(1 - dev.rank, dev.copier))), "do not pair"),
-        (schedule(lambda dev: dev.rank and dev.copier.barrier()), "rank 1: <lambda> with 1 barriers on copier"),
-        (schedule(lambda dev: dev.symmetric([4 + dev.rank], torch.float32)), r"rank 1: dev.symmetric\(\[5\]"),
-        (schedule(lambda dev: dev.main.reduce(torch.ones(2), torch.ones(2, 2, device="meta"))), "a tensor on meta"),
-        (
-            schedule(lambda dev: dev.main.pull(torch.ones(2), p2p.Remote(1 - dev.rank, torch.ones(2)))),
-            "reads symmetric",
-        ),
+        (schedule(lambda dev: dev.main.wait(1 - dev.rank, dev.main)), "of rank 1, which sends it none"),
+        (schedule(lambda dev: (dev.main.signal(1 - dev.rank), dev.main.wait(1 - dev.rank, dev.copier))), "never end"),
+        (schedule(lambda dev: dev.rank and dev.copier.barrier()), "`copier` of rank 1 waits for rank 0 at a barrier"),
+        (schedule(lambda dev: dev.symmetric([4 + dev.rank], torch.float32)), r"rank 1: .*dev.symmetric\(\[5\]"),
+        (schedule(lambda dev: dev.main.reduce(torch.ones(2), torch.ones(2, 2))), "cannot use a tensor on cpu"),
+        (pulling_private_memory, "reads symmetric"),
         (capturing, "a CUDA graph cannot capture"),
-        (lambda group, _: cuda.all_reduce(torch.ones(2 + group.rank), group), r"one_shot_all_reduce\(float32\[3\]"),
-        (lambda group, _: cuda.all_reduce(torch.ones(2), group, cuda.kernel_source("barrier")), "not barrier"),
+        (lambda group, _: cuda.all_reduce(ones(group, 2 + group.rank), group), r"one_shot_all_reduce\(float32\[3\]"),
+        (lambda group, _: cuda.all_reduce(ones(group, 2), group, cuda.kernel_source("barrier")), "not barrier"),
     ],
 )
 def test_mistakes_are_named_before_anything_is_launched(stand_in, mistake, message):

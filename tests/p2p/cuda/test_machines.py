@@ -3,22 +3,20 @@
 import atexit
 import os
 import warnings
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import minitp
 from minitp import p2p
 from minitp._doctor import checks
 from minitp._doctor.jobs import expect_time_out
 from minitp.p2p._run import why_unavailable
-from minitp.p2p.cuda import _gpu, _probe
-from minitp.ranks._backend import Meeting
-from minitp.ranks._devices import choose_device, describe_hardware
-from tests.stand_in import installed
+from minitp.p2p.cuda import _gpu
+from minitp.ranks._devices import describe_hardware
+from tests.helpers import agent_store, as_under_torchrun, values
+from tests.stand_in import machines
 
 
 @pytest.mark.parametrize(
@@ -74,35 +72,60 @@ def test_timings_of_ranks_that_share_a_gpu_are_labelled(stand_in):
     assert stand_in(2, run, uuid="the same") == ["1 x stand-in, shared by 2 ranks that take turns"] * 2
 
 
-@pytest.mark.parametrize(("uuids", "backend", "auto"), [("AB", "nccl", "cuda"), ("AA", "gloo", "cpu")])
-def test_gpus_are_told_apart_by_uuid_when_each_process_sees_only_a_gpu_0(pool, tmp_path, uuids, backend, auto):
-    def run(group):
-        properties = SimpleNamespace(uuid=uuids[group.rank])
-        cuda = {"device_count": lambda: 1, "get_device_properties": lambda gpu: properties, "set_device": mock.Mock()}
-        with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(dist, "init_process_group") as start:
-            meeting = Meeting(lambda _: dist.FileStore(str(tmp_path / "store"), -1), group.rank, 2, group.rank, 60)
-            chosen = choose_device(2, "auto", None, 60, lambda: meeting.distinct_gpus)
-            meeting.start_backend(on_gpus=True)
-        return start.call_args.args[0], chosen.type, cuda["set_device"].call_args.args
-
-    assert pool(2).run(run) == [(backend, auto, (0,))] * 2
+ONE_GPU_EACH = """
+import os, sys
+os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1][int(os.environ["RANK"])]
+import minitp
+group = minitp.init()
+print(group.device, group._has_nccl)
+"""
 
 
-def keep_installed(group, folder, **options):
-    group.stand_in = installed(group, folder, **options)
-    group.driver = group.stand_in.__enter__()
+@pytest.mark.parametrize(("gpus", "line"), [("01", "cuda:0 True"), ("00", "cpu False")])
+def test_gpus_are_told_apart_by_uuid_when_each_process_sees_only_a_gpu_0(machine, gpus, line):
+    machine(gpus=2)
+    assert as_under_torchrun(agent_store(), ONE_GPU_EACH, gpus) == [line] * 2
 
 
-def test_a_link_that_stalls_is_an_error_and_the_next_run_falls_back(stand_in_folder):
-    def stall(group):
-        keep_installed(group, stand_in_folder, broken="stuck copies")
-        with mock.patch.object(_probe, "_PATIENCE", 0.2):
-            why_unavailable(group)
+def sum_and_report(group):
+    total = group.all_reduce(torch.ones(1, device=group.device)).item()
+    return total, group._has_nccl, os.environ.get("NCCL_P2P_DISABLE"), why_unavailable(group)
 
-    with minitp.launch(2, device="cpu") as ranks:
-        with pytest.raises(minitp.RankError, match=r"never finished.*The next ranks.run.*MINITP_P2P=0"):
-            ranks.run(stall)
-        assert all("never finished" in reason for reason in ranks.run(why_unavailable))
+
+@pytest.mark.parametrize(
+    ("broken", "p2p_disable", "reason"),
+    [
+        ("no peer access", None, "PEER_ACCESS_UNSUPPORTED"),
+        ("wrong copies", "1", "arrived wrong"),
+        ("stuck copies", "1", "never finished"),
+    ],
+)
+def test_nccl_never_uses_a_faulty_link(machine, capsys, broken, p2p_disable, reason):
+    """The stand-in's NCCL reads its settings as it starts, and fails if it sends anything over such a link."""
+    machine(gpus=2, broken=broken)
+    with minitp.launch(2, device="cuda") as ranks:
+        for _ in range(2):
+            for *found, why in ranks.run(sum_and_report):
+                assert (found, reason in why) == ([2, True, p2p_disable], True)
+            ranks._end_processes()
+    assert capsys.readouterr().err.count("NCCL goes through host memory") == (p2p_disable is not None)
+
+
+def test_a_faulty_link_under_an_nccl_that_the_user_started_is_refused(stand_in):
+    with pytest.raises(minitp.RankError, match=r"arrived wrong.*NCCL must not use that link.*NCCL_P2P_DISABLE=1"):
+        stand_in(2, lambda group, driver: why_unavailable(group), broken="wrong copies", nccl_p2p_disable="0")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_blocking_collectives_are_nccls_own_in_the_tensors_dtype(stand_in, dtype):
+    def run(group, driver):
+        x = values(group.rank, 6, 2).mul(8).round().to(group.device, dtype)  # whose sums are exact
+        return group.all_reduce(x), group.reduce_scatter(x), group.all_gather(x), driver.collectives
+
+    xs = torch.stack([values(rank, 6, 2).mul(8).round().to(dtype) for rank in range(3)])
+    for rank, (*found, collectives) in enumerate(stand_in(3, run)):
+        torch.testing.assert_close(found, [xs.sum(0), xs.sum(0).chunk(3)[rank], xs.flatten(0, 1)], rtol=0, atol=0)
+        assert collectives == [(name, dtype) for name in ("allreduce_", "_reduce_scatter_base_", "_allgather_base_")]
 
 
 def test_a_process_does_not_exit_before_its_last_barrier(stand_in):
@@ -117,19 +140,18 @@ def test_a_process_does_not_exit_before_its_last_barrier(stand_in):
     assert stand_in(2, run) == [True, True]
 
 
-def test_a_kernel_that_times_out_names_its_peer_and_the_next_run_works(stand_in_folder):
-    with minitp.launch(2, device="cpu") as ranks:
-        ranks.run(keep_installed, stand_in_folder)
+def test_a_kernel_that_times_out_names_its_peer_and_the_next_run_works(machine):
+    machine(gpus=2)
+    with minitp.launch(2, device="cuda") as ranks:
         line = expect_time_out(ranks)
         assert "the GPU of rank 0 waited more than 1 s for rank 1, which did not reach barrier 1 of its stream" in line
         assert ranks.run(lambda group: group.rank) == [0, 1]
 
 
-def test_closing_the_ranks_unmaps_before_it_frees(stand_in_folder, tmp_path):
+def test_closing_the_ranks_unmaps_before_it_frees(machine, tmp_path):
     def prepare(group):
-        keep_installed(group, stand_in_folder)
         checks.fused_ops(group, 1)
-        real_close, driver = group._executor.close, group.driver
+        real_close, driver = group._executor.close, machines.drivers[0]
 
         def close():
             real_close()
@@ -137,6 +159,7 @@ def test_closing_the_ranks_unmaps_before_it_frees(stand_in_folder, tmp_path):
 
         group._executor.close = close
 
-    with minitp.launch(2, device="cpu") as ranks:
+    machine(gpus=2)
+    with minitp.launch(2, device="cuda") as ranks:
         ranks.run(prepare)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["({}, [])"] * 2

@@ -22,8 +22,10 @@ def pytest_runtest_setup(item):
         if (reason := _lacking(item.path.name[:2])) and not os.environ.get("CI"):
             pytest.skip(reason)
         os.environ["MINITP_EXERCISES"] = _fresh_course().name  # the stored outputs are of exercises not yet begun
+        os.environ.update(MINITP_DEVICE="cpu", MINITP_RANKS="2")  # and of two CPU ranks
     else:
-        os.environ.pop("MINITP_EXERCISES", None)
+        for name in ("MINITP_EXERCISES", "MINITP_DEVICE", "MINITP_RANKS"):
+            os.environ.pop(name, None)
 
 
 @functools.cache

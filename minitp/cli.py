@@ -79,7 +79,7 @@ def _kernels(
 
 @_app.command("doctor")
 def _doctor(
-    full: Annotated[bool, typer.Option("--full", help="Run every check too, in under 8 minutes.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Run every check too, in under 15 minutes.")] = False,
     report: Annotated[
         Path | None, typer.Option(help="The new file for --full's report.", show_default="minitp-doctor-DATE-TIME.txt")
     ] = None,

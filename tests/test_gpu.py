@@ -1,19 +1,19 @@
 """What only real GPUs can show. `pytest -m gpu` needs neither Jupyter nor a network."""
 
-import os
 from contextlib import closing
 
 import pytest
 import torch
 
 import minitp
-from minitp._doctor import checks
-from minitp._doctor.jobs import SCALE, expect_time_out
+from minitp._doctor import checklist, checks
+from minitp._doctor.jobs import expect_time_out
 from minitp.course._checks import choose
 from minitp.course._grader.grader import Grader
 from minitp.course._grader.material import solution
 from minitp.p2p._run import why_unavailable
 from minitp.profiling._bench import run_benchmark
+from minitp.ranks._launch import launch_on_first_gpu
 
 GPUS = min(torch.cuda.device_count(), 8)
 
@@ -29,9 +29,7 @@ MACHINES = [pytest.param("3 ranks on one GPU", marks=needs(1)), pytest.param("a 
 def launch(machine):
     if machine == "a rank on each GPU":
         return minitp.launch(GPUS, device="cuda")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
-        return minitp.launch(3, device="cuda")
+    return launch_on_first_gpu(3)
 
 
 def skip_without_p2p(ranks):
@@ -51,7 +49,18 @@ def ranks(request):
 def test_check(ranks, check):
     if check not in checks.WORK_WITHOUT_P2P:
         skip_without_p2p(ranks)
-    assert ranks.run(check, SCALE) == [None] * ranks.size
+    assert ranks.run(check, checks.SCALE) == [None] * ranks.size
+
+
+def test_ten_profiles_hold_the_same_kernels(ranks):
+    skip_without_p2p(ranks)
+    assert "each hold the same" in ranks.run(checklist.ten_profiles, checks.SCALE)[0]
+
+
+@needs(1)
+def test_a_warm_step_never_waits_for_the_gpu():
+    with minitp.launch(GPUS, device="cuda") as ranks:
+        assert "In no stage" in ranks.run(checklist.warm_step, checks.SCALE)[0]
 
 
 def test_a_long_sequence(ranks):

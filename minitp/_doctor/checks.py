@@ -25,6 +25,7 @@ from ..ranks._sums import sum_partials
 from ..stages import STAGES, Stage, all_gather_matmul, matmul_reduce_scatter
 from ..stages.async_tp import Async
 
+SCALE = 32  # on real GPUs
 _TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -84,7 +85,7 @@ def no_host_sync(group: Group, scale: int) -> None:
     mlp = _Mlp(group, 0, 8 * scale, 8 * scale, torch.float32, 2)
     mlp.run()  # the first call loads kernels, makes the workspace and fills torch's allocator, and may wait for that
     group._settle()
-    open_gate = _close_gate(group)
+    open_gate = close_gate(group)
     found = mlp.run()
     open_gate()
     mlp.verify(found)
@@ -174,7 +175,7 @@ def _everyones(group: Group, seed: int, *shape: int, dtype: torch.dtype = torch.
     return values.pin_memory().to(group.device, non_blocking=True)
 
 
-def _close_gate(group: Group, stream: int = 0) -> Callable[[], None]:
+def close_gate(group: Group, stream: int = 0) -> Callable[[], None]:
     """Hold a stream (0 is main, 3 the copier) with our wait kernel, on a flag in host memory. Returns its opener."""
     gpu = cuda_executor(group, "this check").gpu
     with gpu.current():
@@ -185,4 +186,4 @@ def _close_gate(group: Group, stream: int = 0) -> Callable[[], None]:
 
 
 def _stall(group: Group, seconds: float, stream: int = 0) -> None:
-    threading.Timer(seconds, _close_gate(group, stream)).start()
+    threading.Timer(seconds, close_gate(group, stream)).start()

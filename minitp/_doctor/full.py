@@ -13,7 +13,7 @@ import torch
 
 from .jobs import JOBS, SKIPPED
 
-_TOTAL_SECONDS, _JOB_SECONDS = 450.0, 100.0  # so that it ends within 8 minutes, whatever hangs
+_TOTAL_SECONDS, _JOB_SECONDS = 870.0, 150.0  # so that it ends within 15 minutes, whatever hangs
 _LONGEST_OUTPUT = 20_000
 
 

@@ -15,12 +15,12 @@ from ..p2p.cuda._nvrtc import nvrtc
 from ..p2p.cuda.host._runner import compiler
 from ..profiling._bench import format_case, run_benchmark
 from ..ranks import Group, RankError, launch
-from ..ranks._launch import MOST_RANKS, Ranks
-from . import checks
+from ..ranks._launch import MOST_RANKS, Ranks, first_gpu, launch_on_first_gpu
+from . import checklist, checks
+from .lessons import run_lesson
 from .survey import format_survey, survey
 
 SKIPPED = 77  # the exit code; the last line printed is the reason
-SCALE = 32
 
 
 class Skip(Exception):
@@ -64,23 +64,42 @@ def _launch(needs_p2p: bool) -> Ranks:
             return ranks
         ranks.close()
         print(f"Using one GPU, because {reason}.")
-    return _on_first_gpu(3)
-
-
-def _on_first_gpu(size: int) -> Ranks:
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    return launch(size, device="cuda")
+    return launch_on_first_gpu(3)
 
 
 def _on_gpus(check: Callable[[Group, int], None]) -> None:
     with _launch(needs_p2p=check not in checks.WORK_WITHOUT_P2P) as ranks:
-        ranks.run(check, SCALE)
+        ranks.run(check, checks.SCALE)
         print(f"{ranks.size} ranks: {check.__doc__}")
 
 
+def _report(item: Callable[[Group, int], str], start: Callable[[], Ranks]) -> None:
+    with start() as ranks:
+        print(ranks.run(item, checks.SCALE)[0])
+
+
+def _one_on_each_gpu() -> Ranks:
+    """Ranks that share a GPU exchange tensors through the host, which then has to wait."""
+    return launch(min(torch.cuda.device_count(), MOST_RANKS), device="cuda")
+
+
+def _lesson(number: int) -> None:
+    """Its two ranks are GPU ranks, also if they have to share one."""
+    if torch.cuda.device_count() > 1:
+        with launch(2, device="cuda") as ranks:
+            if ranks.run(why_unavailable)[0]:
+                os.environ["CUDA_VISIBLE_DEVICES"] = first_gpu()
+    os.environ.update(MINITP_DEVICE="cuda", MINITP_RANKS="2")
+    run_lesson(number)
+
+
+def _graph_replay() -> None:
+    raise Skip("a CUDA graph cannot capture minitp's schedules")
+
+
 def _sharing_one_gpu() -> None:
-    with _on_first_gpu(2) as ranks:
-        ranks.run(checks.model, SCALE)
+    with launch_on_first_gpu(2) as ranks:
+        ranks.run(checks.model, checks.SCALE)
     print("2 ranks on one GPU give the unsplit model's loss and gradients.")
 
 
@@ -113,6 +132,12 @@ JOBS: dict[str, tuple[int, Callable[[], None]]] = {
     "survey": (0, _survey),
     "compile": (0, _compile),
     **{check.__name__: (1, partial(_on_gpus, check)) for check in checks.CHECKS},
+    "gemm_beside_wait": (1, partial(_report, checklist.gemm_beside_wait, partial(launch_on_first_gpu, 1))),
+    "host_time": (1, partial(_report, checklist.host_time, partial(_launch, needs_p2p=True))),
+    "warm_step": (1, partial(_report, checklist.warm_step, _one_on_each_gpu)),
+    "ten_profiles": (1, partial(_report, checklist.ten_profiles, partial(_launch, needs_p2p=True))),
+    **{f"lesson_{number}": (1, partial(_lesson, number)) for number in (5, 8, 9, 10, 11)},
+    "graph_replay": (1, _graph_replay),
     "sharing_one_gpu": (2, _sharing_one_gpu),
     "bench_one_gpu": (1, partial(_bench, 1)),
     "bench_gpus": (2, partial(_bench, None)),
@@ -121,6 +146,7 @@ JOBS: dict[str, tuple[int, Callable[[], None]]] = {
 }
 
 if __name__ == "__main__":
+    os.environ["MINITP_TRACEBACK"] = "full"  # the report is read by those who mend minitp
     try:
         JOBS[sys.argv[1]][1]()
     except Skip as reason:

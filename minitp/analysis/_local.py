@@ -17,6 +17,7 @@ from ._hardware import Hardware, load_hardware
 
 _STEPS = 64
 _SECONDS = 1.5
+_WIDTHS = {"cpu": 1024, "cuda": 8192}
 
 
 def measure_hardware(ranks: Ranks) -> Hardware:
@@ -37,7 +38,7 @@ class Probes:
     def __init__(self, group: Group, width: int | None = None) -> None:
         if reason := why_unavailable(group):
             raise ValueError(f"these ranks cannot run async-TP, because {reason}.")
-        self._group, self._width = group, width or (8192 if group._on_gpu else 1024)
+        self._group, self._width = group, width or _WIDTHS[group.device.type]
         dtype = torch.float16 if group._on_gpu else torch.float32
         x, weight, out = (torch.randn(self._width, self._width, device=group.device).to(dtype) for _ in range(3))
         tiny, self._nbytes = x[0, :2].clone(), x.nbytes

@@ -8,7 +8,7 @@ from ._exercises import assert_solved, grade, hint
 from ._explore import explore, gather_timeline
 from ._measure import check_stage, label, profile, scoreboard, seconds
 from ._mysteries import mystery_traces
-from ._setup import Size, show_source, start, values
+from ._setup import Size, cpu_ranks, on_one_gpu, show_source, start, values
 
 EXERCISES = tuple(exercise.name for exercise in _ALL)
 
@@ -18,6 +18,7 @@ __all__ = [
     "assert_solved",
     "bars",
     "check_stage",
+    "cpu_ranks",
     "draw_grid",
     "draw_schedule",
     "draw_split",
@@ -29,6 +30,7 @@ __all__ = [
     "lines",
     "mystery_traces",
     "noisy",
+    "on_one_gpu",
     "profile",
     "scoreboard",
     "seconds",

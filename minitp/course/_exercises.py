@@ -16,7 +16,7 @@ _hints_shown: Counter[str] = Counter()
 
 @cache
 def _grader(pictures: bool) -> Grader:
-    """Its ranks stay alive, so that the next call starts at once. They end with this process."""
+    """It is kept, so that the next call starts at once."""
     return Grader(pictures=pictures)
 
 

@@ -28,7 +28,7 @@ def _split(arguments: Sequence[str]) -> tuple[Path, list[str]]:
     from jupyterlab.labapp import LabApp
 
     flags = {name for names in LabApp.flags for name in ([names] if isinstance(names, str) else names)}
-    folders, options, is_value = [], [], False
+    folders, options, is_value = list[str](), list[str](), False
     for argument in arguments:
         is_option = argument.startswith("-")
         (options if is_option or is_value else folders).append(argument)

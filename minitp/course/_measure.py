@@ -1,6 +1,7 @@
 """Check a learner's stage, time things, and keep the score."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -12,17 +13,20 @@ from .. import profiling
 from ..model import full_gradients, load_model
 from ..profiling import Trace
 from ..profiling._bench.baselines import SilentGroup
-from ..profiling._bench.timing import FLOOR, slowest_rank
+from ..profiling._bench.timing import FLOOR, Variants, slowest_rank
 from ..profiling._tables import format_table, noisy
 from ..profiling._trace import kind_of_number, label_of
 from ..ranks import Group, Ranks
-from ..ranks._devices import describe_hardware
+from ..ranks._link import check_positive
 from ..stages import STAGES, Stage, _resolve
 from ..stages.sequence import Sequence
-from ._setup import Size
+from ._busy import TOO_BUSY, busy_note, core_share
+from ._setup import Size, describe_load
 
 MakeStage = Callable[[Group], Stage]
+Prepare = Callable[[Group], Callable[[], object]]
 _ROUNDS = 5  # the first is the warm-up
+_ATTEMPTS, _MOST_DRIFT = 3, 1.25
 
 
 def seconds(
@@ -34,26 +38,58 @@ def seconds(
     return [pick(times[1:]) for times in zip(*rounds, strict=True)]
 
 
-def profile(ranks: Ranks, cases: Mapping[str, Callable[[Group], Callable[[], object]]]) -> dict[str, Trace]:
+def profile(ranks: Ranks, cases: Mapping[str, Prepare], pace: tuple[str, float] | None = None) -> dict[str, Trace]:
     """Each case takes the group, sets things up, and returns what to profile.
 
     The cases take turns for a few rounds, and each keeps its fastest trace, because other programs use the machine too.
+    With `pace=(name, ratio)`, the link is first paced so that that case's transfers take `ratio` times as long as its
+    computing. If the machine's speed changes meanwhile, it all starts again.
     """
+    if pace is not None:
+        check_positive("the pace's ratio", pace[1], "times the computing")
+        if pace[0] not in cases:
+            raise ValueError(f"pace names the case {pace[0]!r}, but the cases are {', '.join(map(repr, cases))}.")
 
     def run(group: Group) -> dict[str, Trace]:
         calls = {name: prepare(group) for name, prepare in cases.items()}
-        traces: dict[str, list[Trace]] = {name: [] for name in calls}
-        for _ in range(_ROUNDS):
-            for name, call in calls.items():
-                traces[name].append(profiling.profile(group, lambda _, call: call(), call, warmup=0))
-        return {name: min(rounds[1:], key=lambda trace: trace.time) for name, rounds in traces.items()}
+        traces, note = _fastest(group, calls) if pace is None else _paced(group, calls, *pace)
+        return {name: replace(trace, hardware=trace.hardware + note) for name, trace in traces.items()}
 
-    return ranks.run(run)[0]
+    traces = ranks.run(run)[0]
+    if pace is not None:
+        ranks.link_bandwidth = traces[pace[0]].link_bandwidth
+    return traces
+
+
+def _fastest(group: Group, calls: Variants) -> tuple[dict[str, Trace], str]:
+    """The traces, and a note if the machine was busy."""
+    traces: dict[str, list[Trace]] = {name: [] for name in calls}
+    shares = []
+    for _ in range(_ROUNDS):
+        shares.append(core_share(group))
+        for name, call in calls.items():
+            traces[name].append(profiling.profile(group, lambda _, call: call(), call, warmup=0))
+    fastest = {name: min(rounds[1:], key=lambda trace: trace.time) for name, rounds in traces.items()}
+    return fastest, busy_note(group, shares)
+
+
+def _paced(group: Group, calls: Variants, name: str, ratio: float) -> tuple[dict[str, Trace], str]:
+    group.link_bandwidth = None
+    yardstick = _fastest(group, {name: calls[name]})[0][name]
+    if not (yardstick.bytes and yardstick.compute_time):
+        raise ValueError(f"the link cannot be paced by {name!r}, which has to both receive and compute something.")
+    for _ in range(_ATTEMPTS):
+        group.link_bandwidth = yardstick.bytes / (ratio * yardstick.compute_time)
+        traces, note = _fastest(group, calls)
+        if 1 / _MOST_DRIFT < traces[name].compute_time / yardstick.compute_time < _MOST_DRIFT:
+            return traces, note
+        yardstick = traces[name]
+    return traces, note or TOO_BUSY.format("its speed keeps changing")
 
 
 def label(ranks: Ranks) -> str:
-    """What kind of number these ranks give, and on what hardware."""
-    return label_of(kind_of_number(ranks.link_bandwidth), ranks.link_bandwidth, ranks.run(describe_hardware)[0])
+    """What kind of number these ranks give, and on what hardware. A second line says if that is too busy."""
+    return label_of(kind_of_number(ranks.link_bandwidth), ranks.link_bandwidth, ranks.run(describe_load)[0])
 
 
 def check_stage(ranks: Ranks, make_stage: MakeStage) -> None:
@@ -95,7 +131,7 @@ def scoreboard(ranks: Ranks, size: Size, yours: Mapping[str, MakeStage]) -> dict
         for name, trace in traces.items()
     ]
     print(format_table(["forward + backward", "time", "exposed comm.", "received"], rows))
-    print(f"A is one [tokens, dim] activation.\n{label(ranks)}")
+    print(f"A is one [tokens, dim] activation.\n{traces[FLOOR]._label()}")
     return traces
 
 

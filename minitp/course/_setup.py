@@ -1,17 +1,27 @@
-"""A lesson's first cell: two ranks, and sizes that suit them."""
+"""A lesson's first cell: ranks that suit the machine, and sizes that suit them."""
 
 import inspect
+import io
 import os
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..p2p._run import why_unavailable
 from ..profiling._bench.timing import slowest_rank
-from ..ranks import Group, Ranks, launch
-from ..ranks._devices import automatic_choice, describe_hardware, half_dtype
+from ..ranks import Group, RankError, Ranks
+from ..ranks._devices import automatic_choice, choose_device, describe_hardware, half_dtype
+from ..ranks._launch import check_size, launch_on_first_gpu
+from ._busy import busy_note, core_share
+from ._lesson_ranks import LessonRanks
+
+_RANK_COUNTS = ("2", "4", "8")  # the lessons' shapes divide by these
+_latest: dict[str, LessonRanks] = {}  # by the function that made them
 
 
 @dataclass(frozen=True)
@@ -36,29 +46,107 @@ class Size:
         return (torch.randn(shape, device=group.device) / self.dim**0.5).to(self.dtype)
 
 
-def start(device: str | None = None) -> tuple[Ranks, Size]:
-    """Launch two ranks, and say which: on GPUs if there are two, and otherwise on the CPU with a paced link.
+_ON_CPUS, _ON_GPUS = Size(1024, 512, torch.float32), Size(32768, 2048, torch.bfloat16)
+_GPU_BYTES = 14 * 2**30  # that _ON_GPUS suits. A GPU with less gets fewer tokens.
 
-    `device`, or else the environment variable MINITP_DEVICE, is "auto", "cpu" or "cuda".
+
+def start(device: str | None = None, ranks: int | None = None, needs_p2p: bool = True) -> tuple[Ranks, Size]:
+    """Launch a lesson's ranks in place of its earlier ones, and say what they run on and why.
+
+    device     "cpu", "cuda", or "auto" for GPUs if each rank can have one; else the variable MINITP_DEVICE
+    ranks      2, 4 or 8; else the variable MINITP_RANKS, or 2
+    needs_p2p  whether the lesson runs schedules. "auto" then takes only GPUs that reach each other's memory.
     """
-    device = device or os.environ.get("MINITP_DEVICE") or "auto"
-    if device == "auto":
-        device, _ = automatic_choice(2, torch.cuda.device_count())
-    ranks = launch(2, device=device)
-    size, matmuls, hardware = ranks.run(_size_up)[0]
-    if device == "cpu":  # an MLP's two collectives bring one activation, and last as long as its two matmuls
-        ranks.link_bandwidth = size.activation_bytes / matmuls
-    kind = "CPU ranks on a paced link" if device == "cpu" else "GPU ranks"
-    dtype = str(size.dtype).removeprefix("torch.")
-    print(f"hardware: 2 {kind}; {hardware}. Profiles: {dtype} [{size.tokens}, {size.dim}].")
-    return ranks, size
+    count = str(os.environ.get("MINITP_RANKS") or 2 if ranks is None else ranks)
+    if count not in _RANK_COUNTS:
+        raise ValueError(f"the lessons run on 2, 4 or 8 ranks, not {count!r}. minitp.launch starts other numbers.")
+    pool, why = _launch(device or _device_setting(), int(count), needs_p2p)
+    size, matmuls, hardware = pool.run(_size_up)[0]
+    kind = "GPU ranks"
+    if pool.device.type == "cpu":  # an MLP's two collectives last as long as its two matmuls
+        pool.link_bandwidth = 2 * (pool.size - 1) / pool.size * size.activation_bytes / matmuls
+        kind = "CPU ranks on a paced link"
+    profiles = f"{str(size.dtype).removeprefix('torch.')} [{size.tokens}, {size.dim}]"
+    print(f"hardware: {count} {kind} ({why}). Profiles: {profiles}, on {hardware}")
+    return pool, size
+
+
+def cpu_ranks(count: int) -> Ranks:
+    """Further ranks, on the CPU and unpaced. Like `start`'s, they replace the earlier ones and end when idle."""
+    check_size(count)
+    return _replace("cpu_ranks", count, "cpu")
+
+
+def on_one_gpu(fn: Callable[[Group, Size], object], ranks: int = 1) -> None:
+    """Call `fn(group, size)` on ranks that share the first GPU, or say that there is none."""
+    if _device_setting() == "cpu" or not torch.cuda.device_count():
+        why = "MINITP_DEVICE is cpu" if torch.cuda.device_count() else "torch finds none"
+        return print(f"hardware: this cell needs one GPU, and is skipped because {why}.")
+    check_size(ranks)
+    with launch_on_first_gpu(ranks) as pool:
+        size, hardware = pool.run(lambda group: (_size_for(group), describe_hardware(group)))[0]
+        pool.run(fn, size)
+    print(f"measured; hardware: {hardware}")
+
+
+def _device_setting() -> str:
+    return os.environ.get("MINITP_DEVICE") or "auto"
+
+
+def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
+    """The ranks, and the reason for their device."""
+    gpus, why, is_free = torch.cuda.device_count(), "as asked", device == "auto"
+    if is_free:
+        device, why = automatic_choice(count, gpus)
+    if device != "cuda":
+        return _replace("start", count, device), why
+    try:
+        pool = _replace("start", count, device)
+        no_p2p = pool.run(why_unavailable)[0]
+    except RankError as error:
+        if not is_free:
+            raise
+        cause = " ".join(str(error).split())[:300]
+        return _replace("start", count, "cpu"), f"the GPUs failed, and `minitp doctor` says more: {cause}"
+    if no_p2p and needs_p2p and is_free:
+        return _replace("start", count, "cpu"), f"this lesson needs peer access between the GPUs, but {no_p2p}"
+    if no_p2p:
+        why += f"; NCCL goes through host memory, since {no_p2p}" if pool._faulty_link else f"; no P2P, since {no_p2p}"
+    if (most := max(each for each in map(int, _RANK_COUNTS) if each <= max(gpus, count))) > count:
+        why += f"; ranks={most} would use more of them"
+    return pool, why
+
+
+def _replace(maker: str, count: int, device: str) -> Ranks:
+    """An error's traceback keeps the earlier ranks from being collected, so they are ended here."""
+    quiet = io.StringIO()  # `start` says it all in one line
+    with redirect_stdout(quiet), redirect_stderr(quiet):
+        chosen = choose_device(count, device, None, timeout=60)
+    if maker in _latest:
+        _latest.pop(maker)._give_way()
+    with redirect_stdout(quiet), redirect_stderr(quiet):
+        _latest[maker] = LessonRanks(count, chosen)
+    return _latest[maker]
+
+
+def _size_for(group: Group) -> Size:
+    if not group._on_gpu:
+        return _ON_CPUS
+    memory = min(group._agree("the choice of sizes", torch.cuda.get_device_properties(group.device).total_memory))
+    halvings = sum(memory < _GPU_BYTES >> each for each in range(3))
+    return replace(_ON_GPUS, tokens=_ON_GPUS.tokens >> halvings, dtype=half_dtype(group))
 
 
 def _size_up(group: Group) -> tuple[Size, float, str]:
-    size = Size(32768, 2048, half_dtype(group)) if group._on_gpu else Size(1024, 512, torch.float32)
+    size = _size_for(group)
     x, up = size.random(group, size.tokens, size.dim), size.random(group, size.dim, size.hidden // group.size)
     fastest = min(slowest_rank(group, lambda: x @ up @ up.T) for _ in range(15))  # a new process starts slowly
-    return size, fastest, describe_hardware(group)
+    return size, fastest, describe_load(group)
+
+
+def describe_load(group: Group) -> str:
+    """The hardware, and a second line if other programs are using it."""
+    return describe_hardware(group) + busy_note(group, [core_share(group) for _ in range(5)])
 
 
 def values(group: Group, seed: int, *shape: int) -> Tensor:

@@ -46,8 +46,12 @@ def launch(size: int, device: str = "auto", link_bandwidth: float | None = None,
 
 def launch_on_first_gpu(size: int, timeout: float = 60) -> "Ranks":
     """Several ranks on one GPU take turns, but they always reach each other's memory."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    return Ranks(size, torch.device("cuda"), None, timeout, _source=rank_environment({"CUDA_VISIBLE_DEVICES": first}))
+    environment = rank_environment({"CUDA_VISIBLE_DEVICES": first_gpu()})
+    return Ranks(size, torch.device("cuda"), None, timeout, _source=environment)
+
+
+def first_gpu() -> str:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 def check_size(size: int) -> None:
@@ -121,7 +125,9 @@ class Ranks:
                 worker.forward_output()
             self._in_step = all(reply.in_step for reply in replies.values())
         if any(reply.error for reply in replies.values()):
-            raise shown_briefly(RankError(self._explain(replies)))
+            text = self._explain(replies)
+            del self  # a notebook keeps the last traceback, whose frames would keep these processes alive
+            raise shown_briefly(RankError(text))
         return [pickle.loads(replies[rank].result) for rank in range(self.size)]
 
     def close(self) -> None:

@@ -6,13 +6,16 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from minitp.course._checks import ALL, choose
 from minitp.course._grader.autograder import write_autograder
+from minitp.course._grader.grader import Grader
 from minitp.course._grader.material import exercises_folder, solution, stub, unpack
 from tests.helpers import python
 
@@ -87,12 +90,33 @@ def test_an_unreadable_file_is_named(grader, tmp_path, content, cause):
     assert re.fullmatch(rf"{MEMORY.file} .*{cause}\.", grader.grade(MEMORY, tmp_path).feedback)
 
 
-def test_a_machine_without_a_compiler_skips_the_kernels(grader):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "torch.autograd.set_detect_anomaly(True)",
+        "torch.set_default_device('meta')",
+        "torch.Tensor.__matmul__ = None",
+        "import minitp; minitp.Group.shift = minitp.p2p.run = None",
+    ],
+)
+def test_a_global_change_in_one_answer_does_not_reach_the_next(grader, tmp_path, change):
+    first, second = choose(["3b", "12b"])
+    grader.grade_source(first, f"{solution(first.file)}\n{change}\nopen({str(tmp_path / 'ran')!r}, 'w').close()")
+    assert (tmp_path / "ran").exists()
+    assert grader.grade_source(second, solution(second.file)).status == "solved"
+
+
+def test_where_a_fork_is_unsafe_each_answer_gets_new_interpreters(monkeypatch):
+    monkeypatch.setattr("minitp.course._grader.grader.sys", SimpleNamespace(platform="darwin"))
+    grader = Grader(time_limit=120)
+    assert (grader.grade_source(MEMORY, solution(MEMORY.file)).status, grader._server) == ("solved", None)
+
+
+def test_a_machine_without_a_compiler_skips_the_kernels(monkeypatch):
     (exercise,) = choose(["11a"])
-    ranks = grader._ready("cpu", 3)
-    ranks.run(lambda group: __import__("os").environ.update(CXX="no-such-compiler"))
-    result = grader.grade_source(exercise, solution(exercise.file))
-    ranks.run(lambda group: __import__("os").environ.pop("CXX"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with closing(Grader(time_limit=120)) as grader:
+        result = grader.grade_source(exercise, solution(exercise.file))
     assert (result.status, result.score) == ("skipped", 0)
     assert "Install g++" in result.feedback
 
@@ -152,7 +176,9 @@ def test_the_autograder_writes_results_whatever_the_submission_does(submission, 
         return json.loads((tmp_path / "results" / "results.json").read_text())["tests"]
 
     assert [(test["score"], test["max_score"]) for test in results()] == [(1, 1), (0, 2)]
-    (submission / MEMORY.file).write_text("import os; os.kill(os.getppid(), 9)")  # the grader that this test started
+    (submission / MEMORY.file).write_text("import os; os.kill(os.getppid(), 9)")  # the process that forks the ranks
+    assert [(test["score"], "crashed" in test["output"]) for test in results()] == [(0, True), (0, False)]
+    (submission / MEMORY.file).write_text("import psutil; psutil.Process().parents()[1].kill()")  # this test's grader
     assert [(test["score"], "did not finish" in test["output"]) for test in results()] == [(0, True)] * 2
     with pytest.raises(FileExistsError, match="exists already"):
         write_autograder(tmp_path / "autograder.zip", [MEMORY], seed=0, time_limit=1)

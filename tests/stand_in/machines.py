@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from minitp._doctor import checks
+from minitp.analysis import _local
 from minitp.course import _setup
 from minitp.p2p.cuda import _probe
 from minitp.profiling._bench import timing
@@ -65,4 +67,5 @@ def install(folder, gpus, capability=(9, 0), broken=None):
     )
     dist.init_process_group = init_process_group
     timing._GPU_CALLS, _probe._PATIENCE = 1, 0.2 if broken == "stuck copies" else _probe._PATIENCE
+    checks.SCALE, _local._WIDTHS["cuda"] = 1, 128
     _setup._ON_GPUS = replace(_setup._ON_GPUS, tokens=1024, dim=32)

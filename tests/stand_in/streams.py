@@ -47,6 +47,13 @@ class Stream:
         self.tail = done
         self._hardware.work.put(step)
 
+    def wait_stream(self, other):
+        self.enqueue(None, other.tail.wait)
+
+    def synchronize(self):
+        self._driver.note_sync("synchronize")
+        self.drain()
+
     def is_idle(self):
         return self.tail.is_set()
 

@@ -1,16 +1,22 @@
-"""Grade one file after another, on ranks that are started once and replaced only when an answer breaks them."""
+"""Grade one file after another, each on new ranks, so that nothing that one answer changes can reach the next."""
 
 import re
+import sys
 import unicodedata
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from ..._text import read_text
 from ...ranks import RankError, Ranks, launch
+from ...ranks._fork_server import ForkServer
 from ...ranks._link import check_positive
+from ...ranks._process import rank_environment
+from .._idle import IdleTimer
 from .exercise import Exercise, Result
 from .material import find_answer, is_untouched
 from .on_rank import Job, Outcome, attempt
@@ -18,6 +24,7 @@ from .watchdog import Excerpt, Watchdog
 
 TIME_LIMIT = 20.0
 _SIZE = 3
+_PRELOADED = ("minitp.ranks._worker", "minitp.course", "torch.fx.experimental.symbolic_shapes")  # autograd imports that
 _MOST_FEEDBACK, _MOST_PRINTED = 4000, 1500  # characters
 
 
@@ -25,7 +32,8 @@ class Grader:
     def __init__(self, time_limit: float = TIME_LIMIT, pictures: bool = False) -> None:
         check_positive("the time limit", time_limit, "seconds")
         self.time_limit, self._pictures = time_limit, pictures
-        self._ranks: dict[str, Ranks] = {}  # by device
+        self._server: ForkServer | None = None
+        self._idle = IdleTimer(self.close)
 
     def grade(self, exercise: Exercise, folder: Path, seed: int = 0) -> Result:
         """Of the file as it is now saved."""
@@ -42,13 +50,31 @@ class Grader:
         return replace(result, feedback=plain(result.feedback))
 
     def grade_source(self, exercise: Exercise, source: str, seed: int = 0) -> Result:
+        with self._idle, ExitStack() as stack:
+            ranks_for = cache(lambda device, size: stack.enter_context(self._launch(device, size)))
+            return self._grade(exercise, source, seed, ranks_for)
+
+    def close(self) -> None:
+        """It can go on grading afterwards, with a slower start."""
+        if self._server is not None:
+            self._server.close()
+
+    def _launch(self, device: str, size: int) -> Ranks:
+        if device == "cuda" or sys.platform != "linux":  # neither CUDA nor macOS's system libraries survive a fork
+            return launch(size, device=device, timeout=self.time_limit / 2)
+        if self._server is None or not self._server.is_alive():
+            self.close()
+            self._server = ForkServer(_PRELOADED, rank_environment())
+        return Ranks(size, torch.device("cpu"), None, self.time_limit / 2, _source=self._server)
+
+    def _grade(self, exercise: Exercise, source: str, seed: int, ranks_for: Callable[[str, int], Ranks]) -> Result:
         notes = []
         for check in exercise.checks:
             if check.on_gpus and not torch.cuda.device_count():
                 continue
             for size in check.sizes:
                 job = Job(exercise, check, size, source, seed, self.time_limit / 2, self._pictures)
-                outcome = self._run(job)
+                outcome = self._run(job, ranks_for)
                 if outcome.status == "solved" or (outcome.status == "skipped" and check.on_gpus):
                     notes.append(outcome.text)
                     continue
@@ -58,13 +84,9 @@ class Grader:
                 return Result(exercise, outcome.status, text, outcome.picture)
         return Result(exercise, "solved", "\n".join(dict.fromkeys(filter(None, notes))))
 
-    def close(self) -> None:
-        while self._ranks:
-            self._ranks.popitem()[1].close()
-
-    def _run(self, job: Job) -> Outcome:
-        try:
-            ranks = self._ready("cuda", job.size) if job.check.on_gpus else self._ready("cpu", _SIZE)
+    def _run(self, job: Job, ranks_for: Callable[[str, int], Ranks]) -> Outcome:
+        try:  # starting ranks does not count towards an answer's time
+            ranks = ranks_for("cuda", job.size) if job.check.on_gpus else ranks_for("cpu", _SIZE)
         except RankError as error:
             if not job.check.on_gpus:
                 raise
@@ -76,7 +98,7 @@ class Grader:
             except RankError as error:
                 outcomes, death = [], str(error).splitlines()[0]
         if watchdog.cause or death:
-            self._ranks.pop(ranks.device.type)._stop()
+            ranks._stop()
             text = watchdog.cause or f"It crashed: {death}"
             outcome = Outcome("wrong", text + _last_line(stderr.text, job))
         else:
@@ -86,13 +108,6 @@ class Grader:
             printed = _shortened(printed, _MOST_PRINTED)
             return replace(outcome, text=f"{_shortened(outcome.text, _MOST_FEEDBACK)}\nIt printed:\n{printed}")
         return replace(outcome, text=_shortened(outcome.text, _MOST_FEEDBACK))
-
-    def _ready(self, device: str, size: int) -> Ranks:
-        """Starting and repairing ranks does not count towards an answer's time."""
-        if device not in self._ranks:
-            self._ranks[device] = launch(size, device=device, timeout=self.time_limit / 2)
-        self._ranks[device]._recover()
-        return self._ranks[device]
 
 
 def _last_line(dump: str, job: Job) -> str:

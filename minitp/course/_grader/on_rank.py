@@ -46,7 +46,7 @@ def attempt(world: Group, job: Job) -> Outcome:
     if group is None:
         return Outcome("solved")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is one of the expected mistakes
-    torch.set_default_dtype(torch.float32)  # an earlier answer may have changed these
+    torch.set_default_dtype(torch.float32)  # this answer may have changed these in an earlier check
     torch.set_grad_enabled(True)
     streams = sys.stdout, sys.stderr
     file, answer = job.exercise.file, ModuleType(job.exercise.name)
@@ -60,7 +60,7 @@ def attempt(world: Group, job: Job) -> Outcome:
             group._agree("the end of the check")  # a rank that makes one call too many is told so at once
         return Outcome("solved", "\n".join(trial.notes))
     except BaseException as error:
-        if group.size > 1:  # wake the peers, and have the next check start from a fresh group
+        if group.size > 1:  # wake the peers
             group._roll_call.give_up()
             world._roll_call.give_up()
         if isinstance(error, CannotCheck):

@@ -1,7 +1,7 @@
 import ctypes.util
 import functools
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 import torch
@@ -48,6 +48,14 @@ def pool():
 def alone():
     """A group of one in the tests' own process: the unsplit model runs on it."""
     return minitp.init(device="cpu")
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    from tests.kernel import Kernel
+
+    with closing(Kernel(tmp_path)) as kernel:
+        yield kernel
 
 
 @pytest.fixture(scope="session")

@@ -39,8 +39,8 @@ def is_running(pid):
         return False
 
 
-def python(*args, **options):
-    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=400, **options)
+def python(*args, timeout=400, **options):
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options)
 
 
 def agent_store():

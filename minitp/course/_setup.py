@@ -109,9 +109,9 @@ def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
         cause = " ".join(str(error).split())[:300]
         return _replace("start", count, "cpu"), f"the GPUs failed, and `minitp doctor` says more: {cause}"
     if no_p2p and needs_p2p and is_free:
-        return _replace("start", count, "cpu"), f"this lesson needs peer access between the GPUs, but {no_p2p}"
+        return _replace("start", count, "cpu"), f"this lesson needs P2P between the GPUs, but {no_p2p}"
     if no_p2p:
-        why += f"; NCCL goes through host memory, since {no_p2p}" if pool._faulty_link else f"; no P2P, since {no_p2p}"
+        why += f"; NCCL only{', through host memory' * bool(pool._faulty_link)}, since {no_p2p}"
     if (most := max(each for each in map(int, _RANK_COUNTS) if each <= max(gpus, count))) > count:
         why += f"; ranks={most} would use more of them"
     return pool, why

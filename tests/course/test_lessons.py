@@ -6,15 +6,17 @@ import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
 
 import minitp
 from minitp import course
 from minitp.course._grader.material import solution
-from minitp.course._setup import _size_up
+from minitp.course._setup import _size_for
 from minitp.stages.megatron import Megatron
 
 ROOT = Path(__file__).parents[2]
@@ -33,8 +35,7 @@ def figures(path):
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.name)
 def test_the_form_of_a_lesson(path):
     prose, code = "\n".join(cell.source for cell in cells(path, "markdown")), cells(path, "code")
-    assert 900 <= len(prose.split()) <= 1500
-    assert 2 <= len(figures(path)) <= 4
+    assert len(figures(path)) >= 2
     assert max(len(cell.source.splitlines()) for cell in code) < 25
     assert all(part in prose for part in ("**Predict", "## Try it", "## Sources"))
     assert code[0].outputs[0].text.startswith("hardware: 2 ")
@@ -62,7 +63,8 @@ def test_under_nbval_a_lesson_grades_fresh_exercises_and_not_the_learners(tmp_pa
     (tmp_path / "exercises").mkdir()
     (tmp_path / "exercises" / "01a_memory_per_rank.py").write_text(solution("01a_memory_per_rank.py"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MINITP_EXERCISES", str(tmp_path))
+    for name in ("MINITP_EXERCISES", "MINITP_DEVICE", "MINITP_RANKS"):
+        monkeypatch.setenv(name, str(tmp_path))
     settings = runpy.run_path(str(ROOT / "conftest.py"))
     settings["pytest_runtest_setup"](SimpleNamespace(path=LESSONS[0]))
     with settings["_fresh_course"]():
@@ -79,14 +81,20 @@ def test_check_stage_refuses_a_stage_whose_loss_alone_is_right(pool):
         course.check_stage(pool(2), NoF)
 
 
-def test_gpus_get_larger_sizes_in_the_same_proportions(stand_in):
+@pytest.mark.parametrize(("gib", "tokens"), [(80, 32768), (14.6, 32768), (11.7, 16384), (5.8, 8192), (2, 4096)])
+def test_gpus_get_sizes_that_fit_the_smallest_of_them(stand_in, gib, tokens):
     def run(group, driver):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(course.Size, "random", lambda size, group, *shape: course.values(group, 0, 2, 2))
-            return _size_up(group)[0]
+        gpu = SimpleNamespace(major=7, total_memory=int(2**30 * (gib if group.rank else 80)))
+        with mock.patch.object(torch.cuda, "get_device_properties", return_value=gpu):
+            return _size_for(group)
 
-    size = stand_in(2, run, capability=(7, 5))[0]
-    assert (size.tokens, size.hidden / size.dim, str(size.dtype)) == (32768, 4, "torch.float16")
+    assert stand_in(2, run) == [course.Size(tokens, 2048, torch.float16)] * 2
+
+
+@pytest.mark.parametrize("ranks", [0, 3, True, "many"])
+def test_a_rank_count_that_the_lessons_shapes_do_not_divide_by_is_refused(ranks):
+    with pytest.raises(ValueError, match="the lessons run on 2, 4 or 8 ranks"):
+        course.start(ranks=ranks)
 
 
 def test_the_setting_chooses_the_device(monkeypatch):

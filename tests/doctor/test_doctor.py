@@ -1,14 +1,17 @@
 import json
+import re
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from minitp._doctor import survey
+import minitp
+from minitp._doctor import checklist, survey
 from minitp._doctor.full import run_jobs
 from minitp._doctor.jobs import JOBS, SKIPPED
 from tests.helpers import eventually, is_running, python
+from tests.stand_in.machines import MACHINES
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it describes a machine without a GPU")
 
@@ -85,3 +88,28 @@ def test_a_report_is_never_overwritten(tmp_path):
     with pytest.raises(FileExistsError, match="--report"):
         run_jobs({}, tmp_path / "mine", print, total=1, each=1)
     assert (tmp_path / "mine").read_text() == "notes"
+
+
+@pytest.mark.parametrize(
+    ("job", "found"),
+    [
+        ("gemm_beside_wait", "beside a pending wait: .* times as long.\nmeasured; hardware: 1 x stand-in"),
+        ("host_time", "ms to enqueue.*\nmeasured; hardware: 1 x stand-in, shared by 3 ranks"),
+        ("ten_profiles", "10 profiles in a row each hold the same"),
+        ("lesson_5", "(?s)2 GPU ranks .*1 x stand-in, shared by 2 ranks.*ran to its end"),
+    ],
+)
+def test_the_checklist_on_one_t4(machine, job, found):
+    machine(**MACHINES["one T4"])
+    done = python("-m", "minitp._doctor.jobs", job)
+    assert re.search(found, done.stdout), done.stdout + done.stderr
+
+
+def test_profiles_that_differ_fail_the_checklist(stand_in):
+    def run(group, driver):
+        drops = iter([True])
+        driver.profiler_drops = lambda number, event: "::mm<" in event.name and next(drops, False)
+        return checklist.ten_profiles(group, 1)
+
+    with pytest.raises(minitp.RankError, match="the profiles hold different kernels"):
+        stand_in(2, run)

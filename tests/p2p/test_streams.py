@@ -147,10 +147,40 @@ def consuming(dev):
     dev.main.wait(dev.peers()[0], dev.main)
 
 
-def test_a_left_over_signal_is_an_error_and_releases_no_wait(pool):
-    with pytest.raises(minitp.RankError, match="an earlier schedule never waited for"):
-        pool(2).run(lambda group: (p2p.run(group, unconsumed), p2p.run(group, consuming)))
-    assert pool(2).run(p2p.run, consuming) == [None, None]
+def test_a_left_over_signal_gets_a_notice_and_releases_no_later_wait(pool, capsys):
+    def late_value(dev, out):
+        box = dev.symmetric_like(out)
+        for _ in range(200 * dev.rank):
+            dev.main.copy(box.local, torch.zeros(1))
+        dev.main.copy(box.local, torch.ones(1))
+        consuming(dev)
+        dev.main.pull(out, box.on(dev.peers()[0]))
+        dev.main.barrier()
+
+    def run(group):
+        p2p.run(group, unconsumed)
+        p2p.run(group, late_value, out := torch.zeros(1))
+        return out.item()
+
+    assert pool(2).run(run) == [1, 1]
+    assert "in unconsumed, rank 1 does not wait for a signal from `main` of rank 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("schedule", "advice"),
+    [
+        (
+            lambda dev: dev.main.wait(dev.peers()[0], dev.copier),
+            "1 signal from `copier` of rank 1, which sends it none",
+        ),
+        (lambda dev: dev.rank and dev.main.barrier(), "the same number of barriers"),
+        (lambda dev: (dev.main.wait(dev.peers()[0], dev.main), unconsumed(dev)), "in a circle"),
+        (lambda dev: (dev.copier.wait(1 - dev.rank, dev.main), dev.join(), unconsumed(dev)), "in a circle"),
+    ],
+)
+def test_a_deadlock_is_named_before_it_runs(pool, schedule, advice):
+    with pytest.raises(minitp.RankError, match=f"(?s)would never end, so it was not run.*{advice}"):
+        pool(2).run(p2p.run, schedule)
 
 
 def remote(dev):

@@ -2,6 +2,7 @@ import gc
 import os
 import resource
 
+import psutil
 import pytest
 import torch
 
@@ -73,6 +74,21 @@ def test_memory_that_the_system_refuses_is_an_error_with_a_remedy(pool):
     with pytest.raises(minitp.RankError, match=r"needs 134,217,728 bytes of shared memory.*refused.*stage='ring'"):
         pool(2).run(run)
     assert pool(2).run(lambda group: len(gather(group, 3))) == [6, 6]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="only Linux enforces a limit on addresses")
+def test_running_out_of_memory_while_it_grows_gives_the_sizes_and_the_remedy(pool):
+    def run(world):
+        group, limits = minitp.init(world.process_group), resource.getrlimit(resource.RLIMIT_AS)
+        gather(group, 3)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 100 * 2**20, limits[1]))
+        try:
+            p2p.run(group, lambda dev: dev.symmetric([100 * 2**20], torch.uint8))
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+
+    with pytest.raises(minitp.RankError, match=r"MemoryError.*134,217,728 bytes.*beside the 1,048,576.*stage='ring'"):
+        pool(2).run(run)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/meminfo"), reason="only Linux says how much memory is free")

@@ -5,7 +5,6 @@ import os
 import signal
 
 import pytest
-from jupyter_client.manager import KernelManager
 
 from tests.helpers import PATIENCE, eventually, is_running
 
@@ -25,44 +24,12 @@ ranks.run(block)
 """
 
 
-class Kernel:
-    def __init__(self, folder):
-        self.folder, self.temp = folder, folder / "temp"
-        self.temp.mkdir()
-        self.manager = KernelManager()
-        self.manager.start_kernel(cwd=str(folder), env=os.environ | {"TMPDIR": str(self.temp)})
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(3 * PATIENCE)
-
-    def run(self, code):
-        """What the cell printed, and its error if it had one."""
-        text = []
-
-        def collect(message):
-            text.append(message["content"].get("text") or message["content"].get("evalue") or "")
-
-        self.client.execute_interactive(code, output_hook=collect, timeout=3 * PATIENCE, stop_on_error=False)
-        return "".join(text)
-
-    def launch(self):
-        return ast.literal_eval(self.run(LAUNCH))
-
-    def block(self):
-        self.client.execute(BLOCK, stop_on_error=False)
-        eventually(lambda: len(list(self.folder.glob("blocked *"))) == 2)
-
-
-@pytest.fixture
-def kernel(tmp_path):
-    kernel = Kernel(tmp_path)
-    yield kernel
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel(now=True)
+def launch(kernel):
+    return ast.literal_eval(kernel.run(LAUNCH))
 
 
 def test_cells_and_sibling_files_run_in_their_newest_form(kernel):
-    kernel.launch()
+    launch(kernel)
     (kernel.folder / "sibling.py").write_text("def offset():\n    return 100\n")
     kernel.run("import sibling\nclass Scale(torch.nn.Module):\n    def forward(self, x):\n        return 2 * x")
     use = "print(ranks.run(lambda group: Scale()(group.rank) + sibling.offset()))"
@@ -78,9 +45,16 @@ def test_cells_and_sibling_files_run_in_their_newest_form(kernel):
     assert "Cell In[6], line 2, in broken\n    return 1 / (1 - group.rank)  # a line of the cell" in error
 
 
+def test_the_last_traceback_does_not_keep_replaced_ranks_alive(kernel):
+    pids = launch(kernel)
+    assert "ZeroDivisionError" in kernel.run("ranks.run(lambda group: 1 / 0)")
+    launch(kernel)
+    assert not any(map(is_running, pids))
+
+
 @pytest.mark.parametrize("ending", ["interrupt", "restart", "kill"])
 def test_nothing_is_left_behind(kernel, ending):
-    pids = kernel.launch()
+    pids = launch(kernel)
     assert list(kernel.temp.glob("minitp-*"))
     if os.path.isdir("/proc"):  # shared memory that has no name goes with the last process that maps it
         with open(f"/proc/{pids[0]}/maps") as maps:
@@ -88,7 +62,8 @@ def test_nothing_is_left_behind(kernel, ending):
         assert len(shared) == 2
         assert all(line.rstrip().endswith("(deleted)") for line in shared)
 
-    kernel.block()
+    kernel.client.execute(BLOCK, stop_on_error=False)
+    eventually(lambda: len(list(kernel.folder.glob("blocked *"))) == 2)
     if ending == "interrupt":
         kernel.manager.interrupt_kernel()
     elif ending == "restart":
@@ -101,4 +76,4 @@ def test_nothing_is_left_behind(kernel, ending):
         assert kernel.run("print(ranks.run(lambda group: group.all_reduce(torch.tensor(1)).item()))") == "[2, 2]\n"
     elif ending == "restart":
         kernel.client.wait_for_ready(3 * PATIENCE)
-        assert len(kernel.launch()) == 2
+        assert len(launch(kernel)) == 2

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 import minitp
 from minitp.ranks import _devices
-from tests.helpers import is_running, python
+from tests.helpers import eventually, is_running, python
 
 
 def pid(group):
@@ -97,13 +98,17 @@ def test_a_failure_ends_the_run_whatever_the_others_are_doing(fail, others, mess
 
 
 def test_a_rank_that_keeps_the_others_waiting_is_named_at_the_time_out():
-    def skip_barrier(dev):
-        if dev.rank == 0:
-            dev.main.wait(1, dev.main)
+    def late(dev):
+        dev.main.signal(0) if dev.rank else dev.main.wait(1, dev.main)
+
+    def stall_the_signal(group):
+        if group.rank:
+            minitp.p2p.cpu._engines.Engines.serve = lambda *args: time.sleep(3600)
+        minitp.p2p.run(group, late)
 
     with minitp.launch(2, device="cpu", timeout=3) as ranks:
-        with pytest.raises(minitp.RankError, match=r"rank 1 did not reach a signal in skip_barrier within 3 s"):
-            ranks.run(minitp.p2p.run, skip_barrier)
+        with pytest.raises(minitp.RankError, match=r"rank 1 did not reach a signal in late within 3 s"):
+            ranks.run(stall_the_signal)
         with pytest.raises(minitp.RankError, match=r"(?s)rank 0 failed.*Timed out.*rank 1 had already returned"):
             ranks.run(lambda group: None if group.rank else dist.barrier())
         with pytest.raises(minitp.RankError, match=r"rank 1 did not reach barrier\(\) within 3 s"):
@@ -114,8 +119,42 @@ def test_a_rank_killed_between_runs_is_replaced():
     with minitp.launch(1, device="cpu") as ranks:
         (before,) = ranks.run(pid)
         os.kill(before, signal.SIGKILL)
-        os.waitid(os.P_PID, before, os.WEXITED | os.WNOWAIT)
+        eventually(lambda: not ranks._are_alive())
         assert ranks.run(pid) != [before]
+
+
+@pytest.mark.parametrize("nbytes", [1, 2**20])
+def test_a_suspended_rank_is_named_and_replaced(nbytes):
+    with minitp.launch(2, device="cpu", timeout=3) as ranks:
+        os.kill(ranks.run(pid)[1], signal.SIGSTOP)
+        with pytest.raises(minitp.RankError, match="rank 1 failed: its process did not respond within 3 s"):
+            ranks.run(lambda group, data: len(data), bytes(nbytes))
+        assert ranks.run(sum_of_ranks) == [1, 1]
+
+
+def test_threads_each_get_their_own_result(pool):
+    def run(group, number):
+        time.sleep(0.001 * (number % 3))
+        return group.all_reduce(torch.tensor(number)).item()
+
+    ranks = pool(2)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda n: ranks.run(run, n), range(60))) == [[2 * n] * 2 for n in range(60)]
+
+
+def test_a_module_that_is_saved_during_a_run_is_new_in_the_next(pool, tmp_path, monkeypatch):
+    def run(group, text):
+        import saved_meanwhile
+
+        group.barrier()
+        if group.rank == 0 and text:
+            (tmp_path / "saved_meanwhile.py").write_text(text)
+        group.barrier()
+        return saved_meanwhile.VERSION
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "saved_meanwhile.py").write_text("VERSION = 1")
+    assert [pool(2).run(run, text) for text in ("VERSION = 2", "VERSION = 3", "")] == [[1, 1], [2, 2], [3, 3]]
 
 
 def test_what_cannot_travel_is_named(pool):

@@ -1,0 +1,201 @@
+"""What a learner does to an open notebook: mistakes, reruns, edits, other programs, and leaving it open."""
+
+import builtins
+import os
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import nbformat
+import psutil
+import pytest
+import torch
+
+import minitp
+from minitp import analysis, course, p2p
+from minitp._doctor.lessons import _run_cell
+from minitp.course import _busy, _idle, _measure, _setup
+from minitp.course._checks import ALL
+from minitp.course._grader.grader import Grader
+from minitp.course._grader.material import root, solution, unpack
+from tests.helpers import eventually, is_running
+
+
+def cell(lesson, text):
+    (path,) = (root() / "notebooks").glob(f"{lesson:02}_*.ipynb")
+    return next(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code" and text in c.source)
+
+
+def pid(group):
+    return os.getpid()
+
+
+@pytest.fixture(autouse=True)
+def _no_ranks_left():
+    yield
+    while _setup._latest:
+        _setup._latest.popitem()[1].close()
+
+
+def test_rerunning_the_set_up_cell_after_errors_leaves_two_ranks(kernel):
+    for _ in range(3):
+        assert kernel.run(cell(3, "course.start(")).startswith("hardware: 2 CPU ranks")
+        assert "ZeroDivisionError" in kernel.run("course.check_stage(ranks, lambda group: 1 / 0)")
+        assert len(psutil.Process(kernel.manager.provisioner.pid).children()) == 2
+
+
+def test_a_shape_mistake_shows_my_line_the_cause_and_the_ranks(kernel):
+    kernel.run(cell(3, "course.start("))
+    kernel.run("class Mine(Stage):\n    def column(self, x, weights):\n        return [x @ w.T for w in weights]")
+    kernel.run("Mine.row = Mine.column")
+    shown = kernel.traceback_of("course.check_stage(ranks, Mine)")
+    assert len(shown.splitlines()) <= 16, shown
+    assert all(part in shown for part in ("ranks 0, 1 failed", "Cell In[2], line 3", "x @ w.T", "cannot be multiplied"))
+    assert "minitp/" not in shown
+    kernel.run("import os; os.environ['MINITP_TRACEBACK'] = 'full'")
+    assert "_llama.py" in kernel.traceback_of("course.check_stage(ranks, Mine)")
+
+
+def test_a_grading_cell_runs_alone(tmp_path, monkeypatch, capsys):
+    unpack(tmp_path)
+    monkeypatch.chdir(tmp_path / "notebooks")
+    monkeypatch.setattr(_idle, "IDLE_SECONDS", 0.5)  # an exercise that is a repair starts the grader's process
+    for lesson in range(1, 13):
+        _run_cell(cell(lesson, "course.grade("), "cell", {})
+    assert capsys.readouterr().out.count(" points\n") == len(ALL)
+
+
+def lesson_8(ranks, without="no line has this"):
+    """The notebook's names after its first schedule's cell, from which one line is removed."""
+    names = {"__name__": "__main__", "torch": torch, "analysis": analysis, "p2p": p2p, "ranks": ranks}
+    lines = cell(8, "def pass_along").splitlines()
+    _run_cell("\n".join(line for line in lines if without not in line), f"without {without}", names)
+    return names
+
+
+@pytest.mark.parametrize("wait", ["wait(source", "wait(reader"])
+def test_a_removed_wait_leaves_nothing_behind(pool, capsys, wait):
+    lesson_8(pool(2), without=wait)
+    assert "does not wait for a signal" in capsys.readouterr().err
+    lesson_8(pool(2))
+    assert capsys.readouterr() == ("received: [11.0, 10.0]\n", "")
+
+
+@pytest.mark.parametrize("signal", ["signal(reader", "signal(source"])
+def test_a_removed_signal_says_at_once_who_waits_for_whom(signal):
+    with minitp.launch(2, device="cpu", timeout=3600) as ranks:
+        with pytest.raises(minitp.RankError, match="would never end") as caught:
+            lesson_8(ranks, without=signal)
+        assert "`main` of rank 0 waits for a signal from `main` of rank 1" in str(caught.value)
+        assert "dev.main.wait(" in str(caught.value)
+        assert lesson_8(ranks)["ranks"] is ranks
+
+
+@pytest.mark.parametrize("line", ["copy(box", "signal(reader", "wait(source", "pull(out"])
+def test_the_findings_of_any_edit_are_all_drawn(line):
+    names, figures = lesson_8(mock.Mock(run=lambda *call: []), without=line), []
+    _run_cell(cell(8, "done=False"), "cell", names | {"display": figures.append})
+    findings = analysis.check(names["swap"], 3, 20.0, done=False).findings
+    assert len(figures) == len(findings) >= {"wait(source": 2}.get(line, 1)
+    assert all(figure.axes[0].patches for figure in figures)
+
+
+def go_idle(monkeypatch, ranks):
+    """Returns the processes that ran last, once the timer has run out and has been dealt with."""
+    with monkeypatch.context() as patch:
+        patch.setattr(_idle, "IDLE_SECONDS", 0.01)
+        pids = ranks.run(pid)
+    ranks._idle._timer.join()
+    return pids
+
+
+def test_idle_ranks_end_and_come_back_at_the_same_pace(monkeypatch):
+    ranks, size = course.start("cpu")
+    course.scoreboard(ranks, size, {"async": minitp.stages.async_tp.Async})
+    course.check_stage(ranks, minitp.stages.async_tp.Async)
+    with pytest.raises(minitp.RankError):
+        ranks.run(lambda group: torch.ones(2) @ torch.ones(3))
+    assert not any(map(is_running, go_idle(monkeypatch, ranks)))
+    assert ranks.run(lambda group: group.link_bandwidth) == [ranks.link_bandwidth] * 2
+
+
+def test_idle_ranks_that_hold_the_learners_state_stay(monkeypatch, tmp_path, capsys):
+    (tmp_path / "my_notes.py").write_text("seen = []")
+    monkeypatch.syspath_prepend(tmp_path)
+    ways = {
+        "group.model": lambda group: setattr(group, "model", 1),
+        "builtins.kept": lambda group: setattr(builtins, "kept", 1),
+        "the module my_notes": lambda group: __import__("my_notes").seen.append(1),
+        "a tensor of shape [7]": lambda group: setattr(torch.nn, "kept", torch.ones(7)),
+        "the seed": lambda group: torch.manual_seed(1) and None,
+        "the variable MY_KEY": lambda group: os.environ.update(MY_KEY="1"),
+    }
+    ranks = course.cpu_ranks(1)
+    for count, keep in enumerate(ways.values(), 1):
+        ranks.run(keep)
+        pids = go_idle(monkeypatch, ranks)
+        assert (ranks.run(pid), ranks._learners_state()) == (pids, sorted([*ways][:count]))
+    course.cpu_ranks(1)
+    assert "ended the earlier ranks, and with them a tensor of shape [7], builtins.kept" in capsys.readouterr().err
+    assert not is_running(pids[0])
+    assert ranks.run(pid) != pids  # a program that uses both goes on working
+
+
+def test_an_idle_grader_ends_its_process_and_grades_again(monkeypatch):
+    monkeypatch.setattr(_idle, "IDLE_SECONDS", 0.01)
+    grader, before = Grader(time_limit=120), set(psutil.Process().children())
+    for _ in range(2):
+        assert grader.grade_source(ALL[0], solution(ALL[0].file)).status == "solved"
+        eventually(lambda: set(psutil.Process().children()) <= before)
+
+
+def gather(group):
+    x = torch.ones(64, 64)
+    return lambda: group.all_gather(x) @ x
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it pins processes to a core")
+def test_another_program_on_a_ranks_core_gets_a_line():
+    """Three loops share the core with the rank, and more load can only lower its share."""
+    ranks, core = course.cpu_ranks(1), {min(os.sched_getaffinity(0))}
+    os.sched_setaffinity(ranks.run(pid)[0], core)
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
+    try:
+        for other in others:
+            os.sched_setaffinity(other.pid, core)
+        trace, label = course.profile(ranks, {"gather": gather})["gather"], course.label(ranks)
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
+    for text in (label, trace.plot().axes[0].get_xlabel(), minitp.profiling.summary_table({"": trace})):
+        assert text.splitlines()[-1].startswith("This machine is too busy to trust these times: a rank got ")
+
+
+def test_ranks_that_get_their_cores_get_no_such_line(alone):
+    assert _busy.busy_note(alone, [0.4, 0.97, 0.99, 0.5, 1.0]) == ""
+
+
+@pytest.mark.parametrize(
+    ("compute_times", "paces", "is_busy"),
+    [([2, 2], [50], False), ([4, 2, 2], [25, 50], False), ([2, 4, 2, 4], [50, 25, 50], True)],
+    ids=["steady", "faster after the pace was set", "never steady"],
+)
+def test_the_pace_follows_the_machines_speed(compute_times, paces, is_busy):
+    group, seen, times = mock.Mock(), [], iter(compute_times)
+
+    def fastest(group, calls):
+        seen.append(group.link_bandwidth)
+        return {"case": mock.Mock(bytes=50, compute_time=next(times))}, ""
+
+    with mock.patch.object(_measure, "_fastest", fastest):
+        _, note = _measure._paced(group, {"case": time.time}, "case", 0.5)
+    assert (seen, "too busy" in note) == ([None, *paces], is_busy)
+
+
+def test_a_pace_that_cannot_be_set_is_refused(pool):
+    with pytest.raises(ValueError, match="pace names the case 'other', but the cases are 'gather'"):
+        course.profile(pool(2), {"gather": gather}, pace=("other", 1))
+    with pytest.raises(minitp.RankError, match="has to both receive and compute"):
+        course.profile(pool(2), {"idle": lambda group: time.time}, pace=("idle", 1))

@@ -1,0 +1,102 @@
+"""The notebooks from top to bottom, over the stand-in, on each kind of machine that learners have.
+
+`make test` runs each machine's own paths. `pytest -m every_lesson` runs all the other lessons there too.
+"""
+
+import re
+
+import pytest
+
+from minitp import course
+from minitp.course import _setup
+from tests.helpers import python
+from tests.stand_in.machines import MACHINES
+
+IN_EVERY_RUN = {
+    "one T4": (8, 9, 10, 11),
+    "two with peer access": range(1, 13),
+    "two without peer access": (7, 8, 11),
+    "two that copy wrongly": (7, 9),
+    "eight": (8,),
+}
+ON_ONE_GPU = {
+    8: r"both, on two streams +~[\d.]+ ms\nmeasured; hardware: 1 x stand-in\n",
+    9: r"rank 1: both schedules are right on cuda:0\nmeasured; hardware: 1 x stand-in, shared by 2 ranks",
+    10: r"8 pieces, two streams +~\d+ us\nmeasured; hardware: 1 x stand-in\n",
+    11: r"rank 1: the sums are right on cuda:",
+}
+CASES = [
+    pytest.param(name, lesson, marks=() if lesson in IN_EVERY_RUN[name] else pytest.mark.every_lesson)
+    for name in MACHINES
+    for lesson in range(13)
+]
+
+
+def first_line(name, lesson):
+    on_cpus, on_gpus = r"2 CPU ranks on a paced link \(", r"2 GPU ranks \(there is a GPU for each"
+    fault = "PEER_ACCESS_UNSUPPORTED" if name == "two without peer access" else "arrived wrong"
+    if lesson == 0:
+        return on_cpus + "as asked"
+    if name == "one T4":
+        return on_cpus + "found 1 GPU"
+    if name == "two with peer access":
+        return on_gpus + r"\)\. Profiles: bfloat16 .* 2 x stand-in"
+    if name == "eight":
+        return r"8 GPU ranks \(there is a GPU for each\).* 8 x stand-in"
+    if lesson >= 8:
+        return on_cpus + f"this lesson needs P2P .*{fault}"
+    return on_gpus + f"; NCCL only{', through host memory' * ('wrongly' in name)}, since .*{fault}"
+
+
+@pytest.mark.parametrize(("name", "lesson"), CASES)
+def test_a_lesson_runs_to_its_end_and_says_on_what(machine, monkeypatch, request, tmp_path, name, lesson):
+    machine(**MACHINES[name])
+    monkeypatch.setenv("MINITP_RANKS", "8" if name == "eight" else "2")
+    if request.node.get_closest_marker("every_lesson"):
+        model = request.getfixturevalue("smollm2")
+    else:  # beside another test, SmolLM2 would take too much memory
+        model = "builtin"
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    done = python("-m", "minitp._doctor.lessons", lesson, cwd=tmp_path, timeout=590)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.match(f"hardware: {first_line(name, lesson)}", done.stdout), done.stdout
+    assert re.search(ON_ONE_GPU.get(lesson, f"{model}, on " * (lesson == 12)), done.stdout), done.stdout
+    assert not re.search("Warning|Traceback|minitp: ", done.stderr), done.stderr
+
+
+@pytest.fixture
+def start(capsys):
+    def line(**options):
+        ranks, _ = course.start(**options)
+        return ranks.device.type, capsys.readouterr().out.splitlines()[0]
+
+    yield line
+    while _setup._latest:
+        _setup._latest.popitem()[1].close()
+
+
+def test_with_more_gpus_it_takes_two_and_says_how_to_get_more(machine, start):
+    machine(gpus=6)
+    device, line = start()
+    assert (device, "2 GPU ranks (there is a GPU for each; ranks=4 would use more of them)" in line) == ("cuda", True)
+
+
+def test_gpus_that_were_asked_for_are_kept_without_peer_access(machine, start):
+    machine(**MACHINES["two without peer access"])
+    device, line = start(device="cuda")
+    assert (device, "(as asked; NCCL only, since rank" in line) == ("cuda", True)
+
+
+def test_gpus_that_do_not_start_give_way_to_cpu_ranks(monkeypatch, start):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)  # which the ranks do not find
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    device, line = start()
+    assert (device, "the GPUs failed, and `minitp doctor` says more" in line) == ("cpu", True)
+
+
+def test_the_setting_keeps_a_cell_off_the_gpu(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setenv("MINITP_DEVICE", "cpu")
+    course.on_one_gpu(lambda group, size: 1 / 0)
+    assert "is skipped because MINITP_DEVICE is cpu" in capsys.readouterr().out

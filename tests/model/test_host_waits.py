@@ -1,0 +1,84 @@
+"""A warm training step must not make the host wait for the GPU."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import minitp
+from minitp._doctor import checklist
+from minitp.model import _builtin
+
+WAITS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::lift_fresh")
+SMALL = {"hidden_size": 32, "intermediate_size": 24}  # its 8 heads share 4 KV heads, unevenly on 3 ranks
+
+
+def training_step(group, stage, layers):
+    with mock.patch.dict(_builtin.CONFIG, SMALL, num_hidden_layers=layers):
+        model = minitp.load_model("builtin", group, stage)
+    assert sum("q_proj" in name for name in model.state_dict()) == layers
+    tokens = torch.randint(256, (2, 7), generator=torch.Generator().manual_seed(0)).to(group.device)
+
+    def step():
+        """torch's optimisers read their step counts on a CPU. The doctor's check, below, includes one."""
+        model.loss(tokens, tokens).backward()
+        minitp.clip_grad_norm_(model, 1.0)
+
+    step()
+    return step
+
+
+@pytest.mark.parametrize("stage", minitp.STAGES)
+def test_the_profiler_sees_few_reads_of_a_value_and_none_for_each_layer(pool, stage):
+    def run(group, layers):
+        step = training_step(group, stage, layers)
+        with torch.autograd.profiler.profile() as recording:
+            step()
+        return sum(event.name in WAITS for event in recording.function_events)
+
+    two, six = (pool(3).run(run, layers) for layers in (2, 6))
+    assert two == six
+    assert max(two) <= 8
+
+
+def test_on_gpus_nothing_waits(stand_in):
+    def run(group, driver):
+        waits = {}
+        for stage in minitp.STAGES:
+            step = training_step(group, stage, layers=2)
+            driver.syncs.clear()
+            step()
+            waits[stage] = driver.syncs.copy()
+        driver.syncs.clear()
+        torch.ones(2, device=group.device)[[0]].item()
+        return waits, driver.syncs
+
+    for waits, noticed in stand_in(3, run):
+        assert waits == {stage: [] for stage in minitp.STAGES}
+        assert noticed  # or this test could not fail
+
+
+def test_the_doctors_check_of_it_passes_and_can_fail(stand_in):
+    def run(group, driver, clip):
+        with mock.patch.dict(_builtin.CONFIG, SMALL), mock.patch.object(checklist, "clip_grad_norm_", clip):
+            return checklist.warm_step(group, 1)
+
+    assert stand_in(3, run, minitp.clip_grad_norm_)[0].startswith("In no stage")
+    with pytest.raises(minitp.RankError, match="called a synchronizing CUDA operation"):
+        stand_in(3, run, lambda model, norm: minitp.clip_grad_norm_(model, norm).item())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"), [(lambda rank: [[1, 256]], "outside the vocabulary"), (lambda rank: [[1, rank]], "differ")]
+)
+def test_the_gpu_itself_refuses_bad_tokens_in_a_warm_step(stand_in, tokens, message):
+    def run(group, driver):
+        with mock.patch.dict(_builtin.CONFIG, SMALL):
+            model = minitp.load_model("builtin", group)
+        good, bad = (torch.tensor(ids, device=group.device) for ids in ([[1, 2]], tokens(group.rank)))
+        model.loss(good, good).backward()
+        driver.forbids_syncs = True
+        model.loss(bad, good)
+
+    with pytest.raises(minitp.RankError, match=message):
+        stand_in(3, run)

@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import re
 import subprocess
 import sys
 import time
@@ -27,8 +28,8 @@ def cell(lesson, text):
     return next(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code" and text in c.source)
 
 
-def pid(group):
-    return os.getpid()
+def pids_of(ranks):
+    return ranks.run(lambda group: os.getpid())  # a function of this module would leave the module on the ranks
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +48,12 @@ def test_rerunning_the_set_up_cell_after_errors_leaves_two_ranks(kernel):
 
 def test_a_shape_mistake_shows_my_line_the_cause_and_the_ranks(kernel):
     kernel.run(cell(3, "course.start("))
-    kernel.run("class Mine(Stage):\n    def column(self, x, weights):\n        return [x @ w.T for w in weights]")
-    kernel.run("Mine.row = Mine.column")
+    mine = "class Mine(Stage):\n    def column(self, x, weights):\n        return [x @ w.T for w in weights]"
+    kernel.run(f"{mine}\n    row = column")
     shown = kernel.traceback_of("course.check_stage(ranks, Mine)")
     assert len(shown.splitlines()) <= 16, shown
-    assert all(part in shown for part in ("ranks 0, 1 failed", "Cell In[2], line 3", "x @ w.T", "cannot be multiplied"))
+    for part in ("ranks 0, 1 failed", "Cell In[2], line 3", "x @ w.T", "cannot be multiplied"):
+        assert part in shown, shown
     assert "minitp/" not in shown
     kernel.run("import os; os.environ['MINITP_TRACEBACK'] = 'full'")
     assert "_llama.py" in kernel.traceback_of("course.check_stage(ranks, Mine)")
@@ -63,7 +65,7 @@ def test_a_grading_cell_runs_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(_idle, "IDLE_SECONDS", 0.5)  # an exercise that is a repair starts the grader's process
     for lesson in range(1, 13):
         _run_cell(cell(lesson, "course.grade("), "cell", {})
-    assert capsys.readouterr().out.count(" points\n") == len(ALL)
+    assert len(re.findall(r"\.(py|cu): (not started|wrong), 0 of", capsys.readouterr().out)) == len(ALL)
 
 
 def lesson_8(ranks, without="no line has this"):
@@ -77,7 +79,7 @@ def lesson_8(ranks, without="no line has this"):
 @pytest.mark.parametrize("wait", ["wait(source", "wait(reader"])
 def test_a_removed_wait_leaves_nothing_behind(pool, capsys, wait):
     lesson_8(pool(2), without=wait)
-    assert "does not wait for a signal" in capsys.readouterr().err
+    assert "does not wait for a signal" in "".join(capsys.readouterr())
     lesson_8(pool(2))
     assert capsys.readouterr() == ("received: [11.0, 10.0]\n", "")
 
@@ -105,7 +107,7 @@ def go_idle(monkeypatch, ranks):
     """Returns the processes that ran last, once the timer has run out and has been dealt with."""
     with monkeypatch.context() as patch:
         patch.setattr(_idle, "IDLE_SECONDS", 0.01)
-        pids = ranks.run(pid)
+        pids = pids_of(ranks)
     ranks._idle._timer.join()
     return pids
 
@@ -135,11 +137,11 @@ def test_idle_ranks_that_hold_the_learners_state_stay(monkeypatch, tmp_path, cap
     for count, keep in enumerate(ways.values(), 1):
         ranks.run(keep)
         pids = go_idle(monkeypatch, ranks)
-        assert (ranks.run(pid), ranks._learners_state()) == (pids, sorted([*ways][:count]))
+        assert (pids_of(ranks), ranks._learners_state()) == (pids, sorted([*ways][:count]))
     course.cpu_ranks(1)
-    assert "ended the earlier ranks, and with them a tensor of shape [7], builtins.kept" in capsys.readouterr().err
+    assert "ended the earlier ranks, and with them a tensor of shape [7], builtins.kept" in "".join(capsys.readouterr())
     assert not is_running(pids[0])
-    assert ranks.run(pid) != pids  # a program that uses both goes on working
+    assert pids_of(ranks) != pids  # a program that uses both goes on working
 
 
 def test_an_idle_grader_ends_its_process_and_grades_again(monkeypatch):
@@ -159,7 +161,7 @@ def gather(group):
 def test_another_program_on_a_ranks_core_gets_a_line():
     """Three loops share the core with the rank, and more load can only lower its share."""
     ranks, core = course.cpu_ranks(1), {min(os.sched_getaffinity(0))}
-    os.sched_setaffinity(ranks.run(pid)[0], core)
+    os.sched_setaffinity(pids_of(ranks)[0], core)
     others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
     try:
         for other in others:

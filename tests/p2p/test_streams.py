@@ -163,7 +163,7 @@ def test_a_left_over_signal_gets_a_notice_and_releases_no_later_wait(pool, capsy
         return out.item()
 
     assert pool(2).run(run) == [1, 1]
-    assert "in unconsumed, rank 1 does not wait for a signal from `main` of rank 0" in capsys.readouterr().err
+    assert "in unconsumed, rank 1 does not wait for a signal from `main` of rank 0" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(

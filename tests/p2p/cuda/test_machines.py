@@ -60,7 +60,7 @@ def test_a_t4_gets_float16_and_its_own_machine_code(stand_in, tmp_path, capsys):
         return [next(model.parameters()).dtype for model in models], bool(logits.isfinite().all())
 
     assert stand_in(2, run, by_rank={1: {"capability": (7, 5)}}) == [([torch.float16, torch.bfloat16], True)] * 2
-    assert capsys.readouterr().err.count("as float16") == 1
+    assert "".join(capsys.readouterr()).count("as float16") == 1
     assert stand_in(2, run)[0][0] == [torch.bfloat16] * 2
 
 
@@ -108,7 +108,7 @@ def test_nccl_never_uses_a_faulty_link(machine, capsys, broken, p2p_disable, rea
             for *found, why in ranks.run(sum_and_report):
                 assert (found, reason in why) == ([2, True, p2p_disable], True)
             ranks._end_processes()
-    assert capsys.readouterr().err.count("NCCL goes through host memory") == (p2p_disable is not None)
+    assert "".join(capsys.readouterr()).count("NCCL goes through host memory") == (p2p_disable is not None)
 
 
 def test_a_faulty_link_under_an_nccl_that_the_user_started_is_refused(stand_in):

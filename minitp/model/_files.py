@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .._text import read_text
-from ._hub import HubModel
+from ..ranks._devices import say
+from ._hub import HubModel, NoNetwork
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -23,6 +24,7 @@ class Files:
         self.name = os.fspath(source)
         folder = Path(source).expanduser()
         self._place: Path | HubModel
+        self._reported: set[str] = set()
         if folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file. Pass the folder that holds config.json and the weights.")
         if folder.is_dir():
@@ -50,20 +52,24 @@ class Files:
         """A small file that a checkpoint may lack. If the hub cannot say whether it does, that is an error."""
         return self._place.fetch(name, quietly=True) if isinstance(self._place, HubModel) else self._at_hand(name)
 
-    def companions(self, names: Iterable[str] = COMPANIONS) -> list[Path]:
-        """Those of the tokenizer's and generation's files that the checkpoint has."""
+    def companions(self, names: Sequence[str] = COMPANIONS, endure: type[OSError] = NoNetwork) -> list[Path]:
+        """Those of the tokenizer's and generation's files that the checkpoint has.
+
+        After an error of the kind to `endure`, it gives those in the cache, and says which may be missing.
+        """
         try:
             return [path for path in map(self.optional, names) if path is not None]
-        except ConnectionError as error:
-            if (config := self._at_hand(CONFIG)) is None or self._at_hand(WEIGHTS, INDEX) is None:
-                raise
-            raise ConnectionError(
-                f"{error} A saved model would lack that file. To go without it, load the folder {config.parent}."
-            ) from error
+        except endure as error:
+            unknown = {name for name in names if self._at_hand(name) is None}
+            if unknown - self._reported:
+                say(f"{error} A saved model will have no {', '.join(sorted(unknown))}.")
+            self._reported |= unknown
+            return [path for path in map(self._at_hand, names) if path is not None]
 
     def weight_files(self) -> list[Path]:
         if self._at_hand(WEIGHTS, INDEX) is None:
-            self.companions()  # now, while there is a network: saving must not fail for want of one after training
+            for name in COMPANIONS:  # now, since there may be no network when the model is saved
+                self.optional(name)
         try:
             first = self.find(WEIGHTS, INDEX)
         except FileNotFoundError as error:

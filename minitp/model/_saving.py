@@ -23,7 +23,7 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     """Write the unsplit model as config.json and model.safetensors. Every rank calls it, and rank 0 writes.
 
     Files of those names are replaced only once both new ones are complete. The source's tokenizer goes along:
-    if the hub cannot supply it, nothing is saved.
+    if the hub cannot supply it, the weights are saved all the same, and a notice names the missing files.
     """
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
@@ -36,9 +36,8 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
         except OSError as error:
             failure = error
     if any(group._agree("the end of save_model", vote=int(failure is not None))):
-        kind = ConnectionError if isinstance(failure, ConnectionError) else OSError
         cause = "." if failure is None else f": {failure}"
-        raise kind(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
+        raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
 
 
 def collect(model: Llama, pick: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
@@ -62,7 +61,7 @@ def drafting(folder: Path) -> Iterator[Path]:
 def draft_model(draft: Path, folder: Path, model: Llama, weights: dict[str, Tensor], **notes: str) -> list[str]:
     """Write the files that `folder` needs into `draft`. Returns their names, with the weights last."""
     lacking = [name for name in COMPANIONS if not (folder / name).exists()]
-    companions = model._files.companions(lacking) if model._files else []
+    companions = model._files.companions(lacking, endure=ConnectionError) if model._files else []
     settings = {key: value for key, value in model._config.source.items() if key != "torch_dtype"}
     settings["dtype"] = str(model.lm_head.weight.dtype).removeprefix("torch.")
     write_tensors(draft / WEIGHTS, weights, format="pt", **notes)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import socket
 import threading
@@ -211,7 +212,7 @@ def test_a_model_that_was_loaded_once_loads_and_saves_without_the_hub(alone, hub
 
 
 @pytest.mark.parametrize("how", ["no network", "HF_HUB_OFFLINE"])
-def test_a_partial_cache_loads_offline_and_is_not_saved_partially(
+def test_a_partial_cache_loads_and_saves_offline_and_says_what_is_missing(
     alone, hub, unplug, monkeypatch, tmp_path, capsys, how
 ):
     cache_only(CONFIG, WEIGHTS)
@@ -219,12 +220,26 @@ def test_a_partial_cache_loads_offline_and_is_not_saved_partially(
     model = minitp.load_model(NAME, alone)
     assert editions_in(model) == {1}
     assert f"no {GENERATION} is cached" in "".join(capsys.readouterr())
-    with pytest.raises(ConnectionError, match=f"its {TOKENIZER} could not be fetched") as caught:
-        minitp.save_model(model, tmp_path / "saved")
-    assert os.listdir(tmp_path / "saved") == []
-    way_out = str(caught.value).rpartition("load the folder ")[2].removesuffix(".")
-    minitp.save_model(minitp.load_model(way_out, alone), tmp_path / "saved")
+    minitp.save_model(model, tmp_path / "saved")
     assert sorted(os.listdir(tmp_path / "saved")) == [CONFIG, WEIGHTS]
+    assert re.search(f"cannot be reached.* A saved model will have no .*{TOKENIZER}", "".join(capsys.readouterr()))
+
+
+def test_a_busy_hub_does_not_cost_a_trained_model(alone, hub, tmp_path, capsys):
+    cache_only(CONFIG, GENERATION, TOKENIZER, WEIGHTS)
+    fault = hub.fail(TEMPLATE, 503, "HEAD", math.inf)
+    minitp.save_model(minitp.load_model(NAME, alone), tmp_path)
+    assert {CONFIG, GENERATION, TOKENIZER, WEIGHTS} <= set(os.listdir(tmp_path))
+    assert fault.met
+    assert re.search(f"HTTP 503.* will have no {TEMPLATE}", "".join(capsys.readouterr()))
+
+
+def test_training_from_a_partial_cache_needs_no_network(alone, hub, unplug, tmp_path, capsys):
+    cache_only(CONFIG, GENERATION, TOKENIZER, WEIGHTS)
+    unplug()
+    run_training(alone, job(NAME, tmp_path / "run", steps=2, warmup=1))
+    assert {TOKENIZER, WEIGHTS} <= set(os.listdir(tmp_path / "run"))
+    assert "".join(capsys.readouterr()).count(f"will have no {TEMPLATE}") == 1
 
 
 def test_a_partial_cache_is_completed_from_its_own_revision(alone, hub, edition, tmp_path):

@@ -157,8 +157,9 @@ def test_without_a_network_a_hub_id_gets_a_connection_error(tmp_path):
     with socket.socket() as refusing:  # bound, so that the port is ours, and not listening
         refusing.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{refusing.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
-        done = python("-c", "import minitp; minitp.load_model('a/b', minitp.init())", env=os.environ | hub)
-    assert done.stderr.splitlines()[-1].startswith("ConnectionError: 'a/b' is not a folder")
+        load = "try: minitp.load_model('a/b', minitp.init())\nexcept ConnectionError as error: print(error)"
+        done = python("-c", f"import minitp\n{load}", env=os.environ | hub)
+    assert done.stdout.startswith("'a/b' is not a folder"), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def pytest_runtest_setup(item):
 
 @functools.cache
 def _fresh_course():
-    from minitp.course._grader.material import unpack
+    from minitp.course.grader.material import unpack
 
     folder = tempfile.TemporaryDirectory(prefix="minitp-")
     unpack(Path(folder.name))
@@ -41,12 +41,12 @@ def _fresh_course():
 def _lacking(lesson):
     try:
         if lesson == "11":
-            from minitp.p2p.cuda._nvrtc import nvrtc
-            from minitp.p2p.cuda.host._runner import compiler
+            from minitp.p2p.cuda.host.runner import compiler
+            from minitp.p2p.cuda.nvrtc import nvrtc
 
             nvrtc(), compiler()
         elif lesson == "12":  # this also keeps the download's progress bars out of the outputs
-            from minitp.model._files import Files
+            from minitp.model.files import Files
 
             for name in ("config.json", "tokenizer.json", "model.safetensors"):
                 Files("HuggingFaceTB/SmolLM2-135M").find(name)

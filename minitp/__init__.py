@@ -2,8 +2,8 @@
 
 from . import analysis
 from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, load_tokenizer, save_model
-from .model._from_linear import ColumnLinear, RowLinear
-from .model._region import split_sequence
+from .model.from_linear import ColumnLinear, RowLinear
+from .model.region import split_sequence
 from .profiling import Trace, profile
 from .ranks import Group, RankError, init, launch
 from .stages import STAGES, all_gather_matmul, matmul_reduce_scatter

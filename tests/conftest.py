@@ -75,14 +75,14 @@ def smollm2():
 @pytest.fixture(scope="session")
 def nvrtc():
     """Skips without NVRTC, except in CI."""
-    from minitp.p2p.cuda._nvrtc import nvrtc
+    from minitp.p2p.cuda.nvrtc import nvrtc
 
     _needs(nvrtc, ImportError)
 
 
 @pytest.fixture(scope="session")
 def compiler():
-    from minitp.p2p.cuda.host._runner import compiler
+    from minitp.p2p.cuda.host.runner import compiler
 
     _needs(compiler, FileNotFoundError)
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import minitp
-from minitp._doctor import checklist, checks
-from minitp._doctor.jobs import expect_time_out
-from minitp.course._checks import choose
-from minitp.course._grader.grader import Grader
-from minitp.course._grader.material import solution
-from minitp.p2p._run import why_unavailable
-from minitp.profiling._bench import run_benchmark
-from minitp.ranks._launch import launch_on_first_gpu
+from minitp.bench import run_benchmark
+from minitp.course.checks import choose
+from minitp.course.grader.grader import Grader
+from minitp.course.grader.material import solution
+from minitp.doctor import checklist, checks
+from minitp.doctor.jobs import expect_time_out
+from minitp.p2p.runtime import why_unavailable
+from minitp.ranks.launcher import launch_on_first_gpu
 
 GPUS = min(torch.cuda.device_count(), 8)
 

@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
-from minitp.course._grader import fetch_python
-from minitp.course._grader.autograder import INSTALLER, settings_advice
+from minitp.course.grader import fetch_python
+from minitp.course.grader.autograder import INSTALLER, settings_advice
 from tests.installing import ROOT, download, lend_packages, run
 
 OURS = platform.python_version().rpartition(".")[0]

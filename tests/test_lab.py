@@ -14,8 +14,8 @@ import psutil
 import pytest
 import websocket
 
-from minitp.course._grader.material import unpack
-from minitp.course._lab import _split
+from minitp.course.grader.material import unpack
+from minitp.course.lab import _split
 from tests.helpers import PATIENCE, eventually
 
 COURSE = "my course"

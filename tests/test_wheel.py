@@ -78,7 +78,7 @@ def test_the_autograder_holds_what_its_setup_runs(minitp_from_wheel, tmp_path):
     assert done.returncode == 0, done.stderr
     with zipfile.ZipFile(tmp_path / "week.zip") as archive:
         setup, names = archive.read("setup.sh").decode(), archive.namelist()
-    ours, script = platform.python_version().rpartition(".")[0], "minitp/course/_grader/fetch_python.py"
+    ours, script = platform.python_version().rpartition(".")[0], "minitp/course/grader/fetch_python.py"
     assert all(words in setup for words in (f'"Python {ours}."*', f"{script} {ours} "))
     assert script in names
 

@@ -1,12 +1,12 @@
 """Record what a function enqueues on every rank, without running it. Then check it for races, or predict its time."""
 
-from ._checker import check
-from ._findings import Finding, Report
-from ._hardware import HARDWARE, Hardware, load_hardware
-from ._local import measure_hardware
-from ._predict_model import predict_model
-from ._predict_op import predict_op
-from ._simulator import simulate
+from .checker.check import check
+from .checker.findings import Finding, Report
+from .simulator.hardware import HARDWARE, Hardware, load_hardware
+from .simulator.local import measure_hardware
+from .simulator.predict_model import predict_model
+from .simulator.predict_op import predict_op
+from .simulator.simulation import simulate
 
 __all__ = [
     "HARDWARE",

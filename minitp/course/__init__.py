@@ -1,14 +1,14 @@
 """What the lessons share: their set-up, their measurements, their figures and their exercises."""
 
-from ..profiling._tables import noisy
-from ._charts import bars, lines
-from ._checks import ALL as _ALL
-from ._diagrams import draw_grid, draw_schedule, draw_split
-from ._exercises import assert_solved, grade, hint
-from ._explore import explore, gather_timeline
-from ._measure import check_stage, label, profile, scoreboard, seconds
-from ._mysteries import mystery_traces
-from ._setup import Size, cpu_ranks, on_one_gpu, show_source, start, values
+from ..figures.charts import bars, lines
+from ..figures.diagrams import draw_grid, draw_schedule, draw_split
+from ..profiling.tables import noisy
+from .checks import ALL as _ALL
+from .grading import assert_solved, grade, hint
+from .measure import check_stage, label, profile, scoreboard, seconds
+from .mysteries import mystery_traces
+from .setup import Size, cpu_ranks, on_one_gpu, show_source, start, values
+from .sliders import explore, gather_timeline
 
 EXERCISES = tuple(exercise.name for exercise in _ALL)
 

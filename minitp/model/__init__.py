@@ -1,9 +1,9 @@
 """One Llama that runs on every stage."""
 
-from ._checkpoints import load_model, load_tokenizer
-from ._generation import generate
-from ._saving import save_model
-from ._unsplit import clip_grad_norm_, full_gradients, full_state_dict
+from .checkpoints import load_model, load_tokenizer
+from .generation import generate
+from .saving import save_model
+from .unsplit import clip_grad_norm_, full_gradients, full_state_dict
 
 __all__ = [
     "clip_grad_norm_",

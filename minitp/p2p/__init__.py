@@ -4,7 +4,7 @@ A schedule is a function `schedule(dev, *args)` that enqueues work on `dev`'s st
 """
 
 from . import schedules
-from ._run import release, run
+from .runtime import release, run
 from .streams import Device, Remote, Stream, Symmetric, split
 
 __all__ = ["Device", "Remote", "Stream", "Symmetric", "release", "run", "schedules", "split"]

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ranks._errors import describe
-from . import _ops
+from ..ranks.errors import describe
+from . import steps
 
 __all__ = ["Device", "Remote", "Stream", "Symmetric", "split"]
 
@@ -71,19 +71,19 @@ class Stream:
         fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and out.shape == (a.shape[0], b.shape[1])
         if not (fits and out.dtype == a.dtype == b.dtype):
             raise ValueError(f"matmul cannot put {describe(a)} @ {describe(b)} into {describe(out)}.")
-        self._enqueue(_ops.Matmul(out, a, b, accumulate))
+        self._enqueue(steps.Matmul(out, a, b, accumulate))
 
     def copy(self, out: Tensor, source: Tensor) -> None:
         """out = source, within this rank."""
         if isinstance(out, Remote) or isinstance(source, Remote):
             raise TypeError("copy works within one rank. Read a peer's memory with pull.")
         _check_alike("copy", out, source)
-        self._enqueue(_ops.Copy(out, source))
+        self._enqueue(steps.Copy(out, source))
 
     def reduce(self, out: Tensor, parts: Tensor, scale: float = 1.0) -> None:
         """out = scale * (parts[0] + parts[1] + ...), added in that order and in at least float32."""
         _check_alike("reduce", out, parts[0])
-        self._enqueue(_ops.Reduce(out, parts, scale))
+        self._enqueue(steps.Reduce(out, parts, scale))
 
     def pull(self, out: Tensor, source: Remote) -> None:
         """out = source, from a peer's symmetric memory. Both are contiguous, as a copy engine needs."""
@@ -93,12 +93,12 @@ class Stream:
         _check_alike("pull", out, source._like)
         if not (out.is_contiguous() and source._like.is_contiguous()):
             raise ValueError("pull moves one unbroken range of bytes: slice rows, not columns.")
-        self._enqueue(_ops.Pull(out, source.peer, source._like))
+        self._enqueue(steps.Pull(out, source.peer, source._like))
 
     def signal(self, peer: int) -> None:
         """Tell `peer` that this stream's work so far is done, and its writes visible."""
         self._check_peer(peer)
-        self._enqueue(_ops.Signal(peer))
+        self._enqueue(steps.Signal(peer))
 
     def wait(self, peer: int, stream: "Stream") -> None:
         """Hold this stream until `stream` on rank `peer` signals us. The nth wait takes that stream's nth signal.
@@ -106,17 +106,17 @@ class Stream:
         Naming the stream gives each flag a single writer, so signals from two streams cannot be mixed up.
         """
         self._check_peer(peer)
-        self._enqueue(_ops.Wait(peer, stream._index))
+        self._enqueue(steps.Wait(peer, stream._index))
 
     def barrier(self) -> None:
         """Hold this stream until the same stream of every rank has got here."""
-        self._enqueue(_ops.Barrier())
+        self._enqueue(steps.Barrier())
 
     def after(self, other: "Stream") -> None:
         """Hold this stream until all that is now enqueued on `other`, a stream of this rank, is done."""
-        self._enqueue(_ops.After(other._index))
+        self._enqueue(steps.After(other._index))
 
-    def _enqueue(self, op: _ops.Op) -> None:
+    def _enqueue(self, op: steps.Op) -> None:
         self._dev._enqueue(self._index, op)
 
     def _check_peer(self, peer: int) -> None:
@@ -174,7 +174,7 @@ class Device(ABC):
         """A contiguous view, `offset` bytes into this rank's workspace."""
 
     @abstractmethod
-    def _enqueue(self, stream: int, op: _ops.Op) -> None: ...
+    def _enqueue(self, stream: int, op: steps.Op) -> None: ...
 
 
 def _check_alike(op: str, out: Tensor, source: Tensor) -> None:

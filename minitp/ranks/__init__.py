@@ -1,9 +1,9 @@
 """Ranks: the processes that share a model, and the collectives between them."""
 
-from ._errors import RankError
-from ._init import init
-from ._launch import Ranks, launch
-from ._ledger import Traffic
+from .errors import RankError
 from .group import Group
+from .launcher import Ranks, launch
+from .monitor import Traffic
+from .torchrun import init
 
 __all__ = ["Group", "RankError", "Ranks", "Traffic", "init", "launch"]

@@ -10,13 +10,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._devices import give_autograd_a_context
-from ._eager import eager
-from ._errors import describe
-from ._ledger import Ledger, Traffic
-from ._link import Link, check_bandwidth, sleep_until
-from ._roll_call import RollCall
-from ._sums import is_half, sum_partials
+from .control import RollCall
+from .devices import give_autograd_a_context
+from .eager import eager
+from .errors import describe
+from .link import Link, check_bandwidth, sleep_until
+from .monitor import Ledger, Traffic
+from .sums import is_half, sum_partials
 
 __all__ = ["Group"]
 

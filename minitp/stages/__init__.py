@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ..ranks import Group
-from ._ops import all_gather_matmul, best_stage, matmul_reduce_scatter
 from .megatron import Megatron
 from .naive import Naive
+from .ops import all_gather_matmul, best_stage, matmul_reduce_scatter
 from .ring import Ring
 from .sequence import Sequence
 from .stage import Stage

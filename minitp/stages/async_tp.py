@@ -8,13 +8,13 @@ from numbers import Integral
 from torch import Tensor
 
 from ..p2p import schedules, split
-from ..p2p._chunks import choose_chunks, halving
-from ..p2p._run import executor
+from ..p2p.chunks import choose_chunks, halving
+from ..p2p.runtime import executor
 from ..ranks import Group
-from ..ranks._errors import describe
-from ..ranks._sums import is_half
-from ._over_p2p import OverP2P
+from ..ranks.errors import describe
+from ..ranks.sums import is_half
 from .fused import FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
+from .over_p2p import OverP2P
 
 __all__ = ["Async"]
 

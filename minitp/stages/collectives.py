@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ranks import Group
-from ._autograd import first_order
+from .autograd import first_order
 
 __all__ = ["GatherFeatures", "GatherTokens", "ScatterTokens", "SumGradients", "SumPartials"]
 

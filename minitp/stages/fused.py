@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ranks._eager import eager
-from ._autograd import autocast, first_order
+from ..ranks.eager import eager
+from .autograd import autocast, first_order
 from .stage import Stage
 
 __all__ = ["FusedStage"]

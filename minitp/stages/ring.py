@@ -6,7 +6,7 @@ From Wang et al., "Overlap Communication with Dependent Computation via Decompos
 import torch
 from torch import Tensor
 
-from ..ranks._sums import sum_partials
+from ..ranks.sums import sum_partials
 from .fused import FusedStage, Product, multiply_all, sum_of_products
 
 __all__ = ["Ring"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import minitp
 from minitp import analysis, p2p
-from minitp.analysis._views import is_covered, overlap, view_of
+from minitp.analysis.recorder.views import is_covered, overlap, view_of
 
 
 def gather(dev, out, gathered, shard, weight, mistake):

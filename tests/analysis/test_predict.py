@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 import minitp
 from minitp import analysis, cli
-from minitp.analysis import _validation
-from minitp.analysis._local import Probes
-from minitp.analysis._predict_model import Job, StageModel
-from minitp.analysis._sizes import MODELS, load_sizes
+from minitp.analysis.simulator import validation
+from minitp.analysis.simulator.local import Probes
+from minitp.analysis.simulator.predict_model import Job, StageModel
+from minitp.analysis.simulator.sizes import MODELS, load_sizes
 from minitp.stages.sequence import Sequence
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +34,7 @@ def predict(options, *more):
 
 @pytest.fixture(scope="module")
 def published():
-    return _validation.published_rows()
+    return validation.published_rows()
 
 
 @pytest.mark.parametrize(("model", "blocking", "overlapped"), [("llama3-8b", 880, 678), ("llama3-70b", 5629, 4724)])
@@ -63,7 +63,7 @@ def test_chunking_loses_on_small_shapes_and_wins_on_large_ones(published):
 
 
 def test_the_manual_has_todays_table(published):
-    assert _validation.published_table(published) in (ROOT / "docs" / "simulator.md").read_text(encoding="utf-8")
+    assert validation.published_table(published) in (ROOT / "docs" / "simulator.md").read_text(encoding="utf-8")
 
 
 def test_on_two_ranks_more_chunks_pay_and_the_best_is_chosen():
@@ -169,10 +169,10 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 
 def test_the_local_sweep_compares_every_chunk_count(pool):
-    title, rows = pool(2).run(_validation.local_sweep, 0.0, 64)[0]
+    title, rows = pool(2).run(validation.local_sweep, 0.0, 64)[0]
     assert len(rows) == 12
     assert all(time > 0 for row in rows for time in (*row.actual, *row.modelled))
-    assert "at the median" in _validation.local_table(title, rows)
+    assert "at the median" in validation.local_table(title, rows)
 
 
 def test_a_gpu_is_described_from_its_probes(stand_in):

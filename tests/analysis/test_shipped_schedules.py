@@ -9,8 +9,8 @@ import torch
 
 import minitp
 from minitp import analysis, p2p
-from minitp.analysis._record_device import RecordingDevice
-from minitp.p2p import _ops, schedules
+from minitp.analysis.recorder.device import RecordingDevice
+from minitp.p2p import schedules, steps
 from minitp.stages import _resolve
 
 
@@ -84,7 +84,7 @@ def without(lines, schedule):
         while frame.f_code.co_filename != schedules.__file__:
             frame = frame.f_back
         if frame.f_lineno in lines:
-            assert isinstance(op, _ops.Barrier | _ops.After | _ops.Signal | _ops.Wait)
+            assert isinstance(op, steps.Barrier | steps.After | steps.Signal | steps.Wait)
             return removed.append(op)
         real(dev, stream, op)
 

@@ -8,7 +8,7 @@ from pytest import approx  # noqa: PT013
 
 import minitp
 from minitp import analysis, p2p
-from minitp.analysis._predict_op import OPS, op_seconds
+from minitp.analysis.simulator.predict_op import OPS, op_seconds
 from minitp.p2p import schedules
 from minitp.stages import _BY_NAME
 from minitp.stages.async_tp import Async

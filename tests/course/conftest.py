@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from minitp.course._grader.grader import Grader
+from minitp.course.grader.grader import Grader
 
 
 @pytest.fixture(scope="package")

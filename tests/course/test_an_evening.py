@@ -15,11 +15,12 @@ import torch
 
 import minitp
 from minitp import analysis, course, p2p
-from minitp._doctor.lessons import _run_cell
-from minitp.course import _busy, _idle, _measure, _setup
-from minitp.course._checks import ALL
-from minitp.course._grader.grader import Grader
-from minitp.course._grader.material import root, solution, unpack
+from minitp.course import busy, measure, setup
+from minitp.course.checks import ALL
+from minitp.course.grader.grader import Grader
+from minitp.course.grader.material import root, solution, unpack
+from minitp.doctor.lessons import _run_cell
+from minitp.ranks import idle
 from tests.helpers import eventually, is_running
 
 
@@ -35,8 +36,8 @@ def pids_of(ranks):
 @pytest.fixture(autouse=True)
 def _no_ranks_left():
     yield
-    while _setup._latest:
-        _setup._latest.popitem()[1].close()
+    while setup._latest:
+        setup._latest.popitem()[1].close()
 
 
 def test_rerunning_the_set_up_cell_after_errors_leaves_two_ranks(kernel):
@@ -56,13 +57,13 @@ def test_a_shape_mistake_shows_my_line_the_cause_and_the_ranks(kernel):
         assert part in shown, shown
     assert "minitp/" not in shown
     kernel.run("import os; os.environ['MINITP_TRACEBACK'] = 'full'")
-    assert "_llama.py" in kernel.traceback_of("course.check_stage(ranks, Mine)")
+    assert "llama.py" in kernel.traceback_of("course.check_stage(ranks, Mine)")
 
 
 def test_a_grading_cell_runs_alone(tmp_path, monkeypatch, capsys):
     unpack(tmp_path)
     monkeypatch.chdir(tmp_path / "notebooks")
-    monkeypatch.setattr(_idle, "IDLE_SECONDS", 0.5)  # an exercise that is a repair starts the grader's process
+    monkeypatch.setattr(idle, "IDLE_SECONDS", 0.5)  # an exercise that is a repair starts the grader's process
     for lesson in range(1, 13):
         _run_cell(cell(lesson, "course.grade("), "cell", {})
     assert len(re.findall(r"\.(py|cu): (not started|wrong), 0 of", capsys.readouterr().out)) == len(ALL)
@@ -106,7 +107,7 @@ def test_the_findings_of_any_edit_are_all_drawn(line):
 def go_idle(monkeypatch, ranks):
     """Returns the processes that ran last, once the timer has run out and has been dealt with."""
     with monkeypatch.context() as patch:
-        patch.setattr(_idle, "IDLE_SECONDS", 0.01)
+        patch.setattr(idle, "IDLE_SECONDS", 0.01)
         pids = pids_of(ranks)
     ranks._idle._timer.join()
     return pids
@@ -145,7 +146,7 @@ def test_idle_ranks_that_hold_the_learners_state_stay(monkeypatch, tmp_path, cap
 
 
 def test_an_idle_grader_ends_its_process_and_grades_again(monkeypatch):
-    monkeypatch.setattr(_idle, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(idle, "IDLE_SECONDS", 0.01)
     grader, before = Grader(time_limit=120), set(psutil.Process().children())
     for _ in range(2):
         assert grader.grade_source(ALL[0], solution(ALL[0].file)).status == "solved"
@@ -176,7 +177,7 @@ def test_another_program_on_a_ranks_core_gets_a_line():
 
 
 def test_ranks_that_get_their_cores_get_no_such_line(alone):
-    assert _busy.busy_note(alone, [0.4, 0.97, 0.99, 0.5, 1.0]) == ""
+    assert busy.busy_note(alone, [0.4, 0.97, 0.99, 0.5, 1.0]) == ""
 
 
 @pytest.mark.parametrize(
@@ -191,8 +192,8 @@ def test_the_pace_follows_the_machines_speed(compute_times, paces, is_busy):
         seen.append(group.link_bandwidth)
         return {"case": mock.Mock(bytes=50, compute_time=next(times))}, ""
 
-    with mock.patch.object(_measure, "_fastest", fastest):
-        _, note = _measure._paced(group, {"case": time.time}, "case", 0.5)
+    with mock.patch.object(measure, "_fastest", fastest):
+        _, note = measure._paced(group, {"case": time.time}, "case", 0.5)
     assert (seen, "too busy" in note) == ([None, *paces], is_busy)
 
 

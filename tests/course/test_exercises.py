@@ -8,10 +8,10 @@ from types import ModuleType
 import pytest
 
 from minitp import course
-from minitp.course._checks import ALL, choose
-from minitp.course._grader import kernels
-from minitp.course._grader.material import solution, stub
-from minitp.course._grader.trial import Trial
+from minitp.course.checks import ALL, choose
+from minitp.course.grader import kernels
+from minitp.course.grader.material import solution, stub
+from minitp.course.grader.trial import Trial
 from tests.course.wrong_answers import WRONG
 from tests.helpers import python
 

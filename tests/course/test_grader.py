@@ -13,10 +13,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from minitp.course._checks import ALL, choose
-from minitp.course._grader.autograder import write_autograder
-from minitp.course._grader.grader import Grader
-from minitp.course._grader.material import exercises_folder, solution, stub, unpack
+from minitp.course.checks import ALL, choose
+from minitp.course.grader.autograder import write_autograder
+from minitp.course.grader.grader import Grader
+from minitp.course.grader.material import exercises_folder, solution, stub, unpack
 from tests.helpers import python
 
 MEMORY, LINEAR, TIMING, ALL_TO_ALL, RING = ALL[:5]
@@ -69,7 +69,7 @@ def test_the_time_limit_stops_it(grader, monkeypatch, body):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports a rank's memory")
 def test_growing_without_end_is_stopped(grader, monkeypatch):
-    monkeypatch.setattr("minitp.course._grader.watchdog._MOST_MEMORY", 2**27)
+    monkeypatch.setattr("minitp.course.grader.watchdog._MOST_MEMORY", 2**27)
     result = grader.grade_source(MEMORY, "import time\nkept = b'x' * 2**28\ntime.sleep(1e6)")
     assert "GiB of memory" in result.feedback
 
@@ -107,7 +107,7 @@ def test_a_global_change_in_one_answer_does_not_reach_the_next(grader, tmp_path,
 
 
 def test_where_a_fork_is_unsafe_each_answer_gets_new_interpreters(monkeypatch):
-    monkeypatch.setattr("minitp.course._grader.grader.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("minitp.course.grader.grader.sys", SimpleNamespace(platform="darwin"))
     grader = Grader(time_limit=120)
     assert (grader.grade_source(MEMORY, solution(MEMORY.file)).status, grader._server) == ("solved", None)
 

@@ -15,8 +15,8 @@ from nbclient import NotebookClient
 
 import minitp
 from minitp import course
-from minitp.course._grader.material import solution
-from minitp.course._setup import _size_for
+from minitp.course.grader.material import solution
+from minitp.course.setup import _size_for
 from minitp.stages.megatron import Megatron
 
 ROOT = Path(__file__).parents[2]

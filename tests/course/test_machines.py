@@ -8,7 +8,7 @@ import re
 import pytest
 
 from minitp import course
-from minitp.course import _setup
+from minitp.course import setup
 from tests.helpers import python
 from tests.stand_in.machines import MACHINES
 
@@ -58,7 +58,7 @@ def test_a_lesson_runs_to_its_end_and_says_on_what(machine, monkeypatch, request
         model = "builtin"
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    done = python("-m", "minitp._doctor.lessons", lesson, cwd=tmp_path, timeout=590)
+    done = python("-m", "minitp.doctor.lessons", lesson, cwd=tmp_path, timeout=590)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.match(f"hardware: {first_line(name, lesson)}", done.stdout), done.stdout
     assert re.search(ON_ONE_GPU.get(lesson, f"{model}, on " * (lesson == 12)), done.stdout), done.stdout
@@ -72,8 +72,8 @@ def start(capsys):
         return ranks.device.type, capsys.readouterr().out.splitlines()[0]
 
     yield line
-    while _setup._latest:
-        _setup._latest.popitem()[1].close()
+    while setup._latest:
+        setup._latest.popitem()[1].close()
 
 
 def test_with_more_gpus_it_takes_two_and_says_how_to_get_more(machine, start):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from minitp.course._checks import choose
-from minitp.course._grader import kernels
-from minitp.course._grader.material import solution
+from minitp.course.checks import choose
+from minitp.course.grader import kernels
+from minitp.course.grader.material import solution
 
 OTHERS = {
     "2b shifts its own piece by 0": {"range(1, group.size)": "range(group.size)"},

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from minitp.course._checks import choose
-from minitp.course._grader.material import solution
+from minitp.course.checks import choose
+from minitp.course.grader.material import solution
 
 
 class Wrong(NamedTuple):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import minitp
-from minitp._doctor import checklist, survey
-from minitp._doctor.full import run_jobs
-from minitp._doctor.jobs import JOBS, SKIPPED
+from minitp.doctor import checklist, survey
+from minitp.doctor.full import run_jobs
+from minitp.doctor.jobs import JOBS, SKIPPED
 from tests.helpers import eventually, is_running, python
 from tests.stand_in.machines import MACHINES
 
@@ -101,7 +101,7 @@ def test_a_report_is_never_overwritten(tmp_path):
 )
 def test_the_checklist_on_one_t4(machine, job, found):
     machine(**MACHINES["one T4"])
-    done = python("-m", "minitp._doctor.jobs", job)
+    done = python("-m", "minitp.doctor.jobs", job)
     assert re.search(found, done.stdout), done.stdout + done.stderr
 
 

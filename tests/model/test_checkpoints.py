@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import minitp
-from minitp.model import _checkpoints
+from minitp.model import checkpoints
 from tests.helpers import python
 from tests.model.common import batch, their_model
 
@@ -191,8 +191,8 @@ def test_weights_in_several_files_with_old_extras(pool, checkpoint, edited, tmp_
 
 def test_a_rank_reads_only_its_slices(pool, checkpoint):
     def run(group, folder):
-        read, real = [], _checkpoints._read
-        with mock.patch.object(_checkpoints, "_read", lambda *args: read.append(real(*args)) or read[-1]):
+        read, real = [], checkpoints._read
+        with mock.patch.object(checkpoints, "_read", lambda *args: read.append(real(*args)) or read[-1]):
             minitp.load_model(folder, group)
         return sum(tensor.numel() for tensor in read)
 

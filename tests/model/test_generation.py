@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import minitp
-from minitp.model._cache import KVCache
+from minitp.model.cache import KVCache
 from tests.model.common import batch, their_model
 
 

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import minitp
-from minitp._doctor import checklist
-from minitp.model import _builtin
+from minitp.doctor import checklist
+from minitp.model import builtin
 
 WAITS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::lift_fresh")
 SMALL = {"hidden_size": 32, "intermediate_size": 24}  # its 8 heads share 4 KV heads, unevenly on 3 ranks
 
 
 def training_step(group, stage, layers):
-    with mock.patch.dict(_builtin.CONFIG, SMALL, num_hidden_layers=layers):
+    with mock.patch.dict(builtin.CONFIG, SMALL, num_hidden_layers=layers):
         model = minitp.load_model("builtin", group, stage)
     assert sum("q_proj" in name for name in model.state_dict()) == layers
     tokens = torch.randint(256, (2, 7), generator=torch.Generator().manual_seed(0)).to(group.device)
@@ -60,7 +60,7 @@ def test_on_gpus_nothing_waits(stand_in):
 
 def test_the_doctors_check_of_it_passes_and_can_fail(stand_in):
     def run(group, driver, clip):
-        with mock.patch.dict(_builtin.CONFIG, SMALL), mock.patch.object(checklist, "clip_grad_norm_", clip):
+        with mock.patch.dict(builtin.CONFIG, SMALL), mock.patch.object(checklist, "clip_grad_norm_", clip):
             return checklist.warm_step(group, 1)
 
     assert stand_in(3, run, minitp.clip_grad_norm_)[0].startswith("In no stage")
@@ -73,7 +73,7 @@ def test_the_doctors_check_of_it_passes_and_can_fail(stand_in):
 )
 def test_the_gpu_itself_refuses_bad_tokens_in_a_warm_step(stand_in, tokens, message):
     def run(group, driver):
-        with mock.patch.dict(_builtin.CONFIG, SMALL):
+        with mock.patch.dict(builtin.CONFIG, SMALL):
             model = minitp.load_model("builtin", group)
         good, bad = (torch.tensor(ids, device=group.device) for ids in ([[1, 2]], tokens(group.rank)))
         model.loss(good, good).backward()

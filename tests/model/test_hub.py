@@ -19,10 +19,10 @@ from safetensors.torch import load, save
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import minitp
-from minitp.model import _retries
-from minitp.model._files import Files
-from minitp.training._loop import run_training
-from minitp.training._running import check_one_revision
+from minitp.model import retries
+from minitp.model.files import Files
+from minitp.training.loop import run_training
+from minitp.training.running import check_one_revision
 from tests.helpers import python
 from tests.model.mock_hub import CUT, DROP, NAME, MockHub
 from tests.training.common import arguments, job
@@ -82,7 +82,7 @@ def pauses(monkeypatch):
     """Every pause between tries, ours and huggingface_hub's. They take no time, but count on our clock."""
     taken = []
     clock = SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken), time=lambda: 1_800_000_000)
-    monkeypatch.setattr(_retries, "time", clock)
+    monkeypatch.setattr(retries, "time", clock)
     for module in ("huggingface_hub.file_download", "huggingface_hub.utils._http"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(**vars(time) | {"sleep": taken.append}))
     return taken

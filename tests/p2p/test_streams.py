@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import minitp
 from minitp import p2p
 from minitp.p2p import schedules
-from minitp.p2p._chunks import Costs, choose_chunks, halving
+from minitp.p2p.chunks import Costs, choose_chunks, halving
 from tests.helpers import PATIENCE, values
 
 
@@ -125,13 +125,13 @@ def test_data_written_before_a_signal_is_never_read_stale(pool, slow):
 
     def run(world):
         group = minitp.init(world.process_group)  # it has no workspace yet
-        seen, real_serve = torch.zeros(500, 1, dtype=torch.int64), p2p.cpu._engines.Engines.serve
+        seen, real_serve = torch.zeros(500, 1, dtype=torch.int64), p2p.cpu.engines.Engines.serve
 
         def serve_late(*args):
             time.sleep(0.2 * (group.rank == slow))
             real_serve(*args)
 
-        with mock.patch.object(p2p.cpu._engines.Engines, "serve", serve_late):
+        with mock.patch.object(p2p.cpu.engines.Engines, "serve", serve_late):
             p2p.run(group, schedule, torch.arange(500)[:, None] + 1000 * group.rank, seen)
         return seen.flatten().tolist()
 

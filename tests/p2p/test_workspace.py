@@ -8,8 +8,8 @@ import torch
 
 import minitp
 from minitp import p2p
-from minitp.p2p._run import executor
-from minitp.p2p.cpu import _workspace
+from minitp.p2p.cpu import workspace
+from minitp.p2p.runtime import executor
 
 
 def gather(group, rows):
@@ -107,12 +107,12 @@ def test_a_containers_limit_counts(tmp_path, limit, free):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert _workspace.free_memory(tmp_path) == free
+    assert workspace.free_memory(tmp_path) == free
 
 
 def test_without_linuxs_calls_a_temporary_file_serves(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.delattr(os, "posix_fallocate", raising=False)
-    with open(_workspace._create(3 * 2**20, 1), "rb") as file:
+    with open(workspace._create(3 * 2**20, 1), "rb") as file:
         status = os.fstat(file.fileno())
     assert (status.st_size, status.st_nlink) == (3 * 2**20, 0)

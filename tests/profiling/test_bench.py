@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 import minitp
-from minitp.profiling._bench import timing as _timing
-from minitp.profiling._bench import workloads
-from minitp.profiling._bench.timing import BLOCKING, FLOOR, PEER
+from minitp.bench import timing as _timing
+from minitp.bench import workloads
+from minitp.bench.timing import BLOCKING, FLOOR, PEER
 from tests.helpers import through_torch_distributed
 
 
@@ -85,7 +85,7 @@ def test_the_peer_computes_our_mlp_with_as_many_collectives(pool, size):
 
 def test_the_peer_computes_our_model(pool):
     def run(group):
-        from minitp.profiling._bench.dtensor import PeerLlama
+        from minitp.bench.dtensor import PeerLlama
 
         tokens, labels = torch.randint(256, (2, 3, 8), generator=torch.Generator().manual_seed(0))
         ours = minitp.load_model("builtin", group, "async", torch.float64)

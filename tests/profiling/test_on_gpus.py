@@ -9,11 +9,10 @@ import pytest
 import torch
 
 import minitp
-from minitp import course
-from minitp.profiling import _bench
-from minitp.profiling._bench import gpus, one_gpu
-from minitp.profiling._bench.timing import Case
-from minitp.profiling._gpu_spans import DeviceEvent, gpu_spans
+from minitp import bench, course
+from minitp.bench import gpus, one_gpu
+from minitp.bench.timing import Case
+from minitp.profiling.gpu_spans import DeviceEvent, gpu_spans
 
 
 def test_kernels_and_copies_are_sorted_into_lanes():
@@ -87,14 +86,14 @@ def test_a_profiler_that_drops_kernels_gives_the_whole_trace_or_an_error(stand_i
 )
 def test_the_cases_follow_the_machine(monkeypatch, found, options, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: found)
-    device, size, cases = _bench.plan(*options, quick=True, flag_gemm=False)
+    device, size, cases = bench.plan(*options, quick=True, flag_gemm=False)
     assert (device, size, cases[0].name.partition(",")[0]) == expected
 
 
 def test_ranks_that_would_share_a_gpu_are_not_timed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(ValueError, match="found 1 GPU for 2 ranks"):
-        _bench.plan("cuda", 2, quick=True, flag_gemm=False)
+        bench.plan("cuda", 2, quick=True, flag_gemm=False)
 
 
 def test_the_shapes_are_llama_3_8bs():
@@ -105,10 +104,10 @@ def test_the_shapes_are_llama_3_8bs():
 def measure(group, driver, function, pytorch=None, **options):
     with (
         mock.patch.object(gpus, "_pytorch", pytorch or gpus._pytorch),
-        mock.patch("minitp.profiling._bench.timing._GPU_CALLS", 2),
+        mock.patch("minitp.bench.timing._GPU_CALLS", 2),
     ):
-        record = _bench.measure(group, Case("a case", "[small]", partial(function, **options)), 0.0)
-    return json.loads(json.dumps(record)), _bench.format_case(record)
+        record = bench.measure(group, Case("a case", "[small]", partial(function, **options)), 0.0)
+    return json.loads(json.dumps(record)), bench.format_case(record)
 
 
 def pytorchs_fallback(group, op, *args):

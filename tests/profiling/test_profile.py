@@ -8,7 +8,7 @@ import torch
 
 import minitp
 from minitp.profiling import RankSummary, Span, Trace, plot_timelines, summary_table
-from minitp.profiling._plots import COLOURS
+from minitp.profiling.timelines import COLOURS
 
 SPANS = [
     Span(0, "main", "compute", "mm", 0.0, 0.004),

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import minitp
-from minitp.ranks._link import Link
+from minitp.ranks.link import Link
 from tests.helpers import values
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import minitp
-from minitp.ranks import _devices
+from minitp.ranks import devices
 from tests.helpers import eventually, is_running, python
 
 
@@ -103,7 +103,7 @@ def test_a_rank_that_keeps_the_others_waiting_is_named_at_the_time_out():
 
     def stall_the_signal(group):
         if group.rank:
-            minitp.p2p.cpu._engines.Engines.serve = lambda *args: time.sleep(3600)
+            minitp.p2p.cpu.engines.Engines.serve = lambda *args: time.sleep(3600)
         minitp.p2p.run(group, late)
 
     with minitp.launch(2, device="cpu", timeout=3) as ranks:
@@ -223,13 +223,13 @@ def test_bad_options_are_refused(options, message):
 )
 def test_auto_says_which_and_why(monkeypatch, capsys, gpus, bandwidth, chosen, why):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert _devices.choose_device(2, "auto", bandwidth, 60).type == chosen
+    assert devices.choose_device(2, "auto", bandwidth, 60).type == chosen
     assert why in "".join(capsys.readouterr())
 
 
 def test_ranks_that_share_a_gpu_are_told_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert _devices.choose_device(2, "cuda", None, 60).type == "cuda"
+    assert devices.choose_device(2, "cuda", None, 60).type == "cuda"
     assert "take turns on 1 GPU" in "".join(capsys.readouterr())
 
 

@@ -16,8 +16,8 @@ import typer
 
 import minitp
 from minitp import cli
-from minitp.course._checks import choose
-from minitp.course._grader.grader import Grader
+from minitp.course.checks import choose
+from minitp.course.grader.grader import Grader
 
 HERE = Path(__file__).parent
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import minitp
-from minitp.profiling._bench import workloads
+from minitp.bench import workloads
 from minitp.stages.async_tp import Async
 
 

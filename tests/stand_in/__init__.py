@@ -12,7 +12,7 @@ from unittest import mock
 
 import minitp
 from minitp import p2p
-from minitp.ranks._devices import give_autograd_a_context
+from minitp.ranks.devices import give_autograd_a_context
 
 from .driver import Driver
 from .fake_torch import patched_torch, start_nccl

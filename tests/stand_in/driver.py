@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from minitp.p2p.cuda import _gpu, compile_kernel
+from minitp.p2p.cuda import compile_kernel, gpu
 
 from . import native
 from .memory import Memory, Misuse
@@ -102,7 +102,7 @@ class Driver:
         native.libcuda(self._folder).set_resolver(_resolve)
         _active.append(self)  # for good: its mappings have to outlast any thread that still reads them
         try:
-            with mock.patch.object(_gpu, "compile_kernel", compile_and_note):
+            with mock.patch.object(gpu, "compile_kernel", compile_and_note):
                 yield
         finally:
             self.fault = self.fault or "the test has ended"

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minitp.p2p.cuda import _device
-from minitp.profiling import _profile
-from minitp.profiling._gpu_spans import DeviceEvent
+from minitp.p2p.cuda import device
+from minitp.profiling.gpu_spans import DeviceEvent
 
 from .tensors import Placement, leaves, mark, mark_new, on_gpu
 
@@ -174,14 +173,14 @@ def patched_torch(driver):
         "is_current_stream_capturing": lambda: driver.is_capturing,
         "set_sync_debug_mode": lambda level: setattr(driver, "forbids_syncs", level == "error"),
     }
-    profiler = SimpleNamespace(profile=profile, record_function=torch.autograd.profiler.record_function)
+    torchs = SimpleNamespace(profile=profile, record_function=torch.autograd.profiler.record_function)
     patches = (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch, as_tensor=as_tensor, Generator=Generator),
         mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
         mock.patch.multiple(dist, get_backend_config=lambda group: "cuda:nccl" if driver.has_nccl else "cpu:gloo"),
-        mock.patch.object(_device, "profiler", SimpleNamespace(record_function=labelled)),
-        mock.patch.multiple(_profile, device_events=device_events, profiler=profiler),
+        mock.patch.object(device, "profiler", SimpleNamespace(record_function=labelled)),
+        mock.patch.multiple(profiler, device_events=device_events, profiler=torchs),
         mode.on_this_thread(),
     )
     with ExitStack() as stack:

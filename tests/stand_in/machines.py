@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from minitp._doctor import checks
-from minitp.analysis import _local
-from minitp.course import _setup
-from minitp.p2p.cuda import _probe
-from minitp.profiling._bench import timing
+from minitp.analysis.simulator import local
+from minitp.bench import timing
+from minitp.course import setup
+from minitp.doctor import checks
+from minitp.p2p.cuda import probe
 
 from . import installed
 from .fake_torch import properties, start_nccl
@@ -66,6 +66,6 @@ def install(folder, gpus, capability=(9, 0), broken=None):
         can_device_access_peer=lambda a, b: broken != "no peer access",
     )
     dist.init_process_group = init_process_group
-    timing._GPU_CALLS, _probe._PATIENCE = 1, 0.2 if broken == "stuck copies" else _probe._PATIENCE
-    checks.SCALE, _local._WIDTHS["cuda"] = 1, 128
-    _setup._ON_GPUS = replace(_setup._ON_GPUS, tokens=1024, dim=32)
+    timing._GPU_CALLS, probe._PATIENCE = 1, 0.2 if broken == "stuck copies" else probe._PATIENCE
+    checks.SCALE, local._WIDTHS["cuda"] = 1, 128
+    setup._ON_GPUS = replace(setup._ON_GPUS, tokens=1024, dim=32)

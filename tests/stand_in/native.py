@@ -6,9 +6,9 @@ import hashlib
 import subprocess
 from pathlib import Path
 
-from minitp.p2p.cuda._sources import FOLDER
-from minitp.p2p.cuda.host._runner import HERE as HOST
-from minitp.p2p.cuda.host._runner import compiler
+from minitp.p2p.cuda.host.runner import HERE as HOST
+from minitp.p2p.cuda.host.runner import compiler
+from minitp.p2p.cuda.sources import FOLDER
 
 HERE = Path(__file__).parent
 

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 
-from minitp.profiling._gpu_spans import DeviceEvent
+from minitp.profiling.gpu_spans import DeviceEvent
 from tests.helpers import PATIENCE
 
 

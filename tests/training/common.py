@@ -4,10 +4,10 @@ from unittest import mock
 
 import pytest
 
-from minitp.training._history import History
-from minitp.training._job import Manner, prepare
-from minitp.training._loop import run_training
-from minitp.training._recipe import Recipe
+from minitp.training.history import History
+from minitp.training.job import Manner, prepare
+from minitp.training.loop import run_training
+from minitp.training.recipe import Recipe
 
 OPTIONS = {"steps": 6, "batch": 3, "seq": 11, "lr": 0.01, "warmup": 2, "weight_decay": 0.3, "clip": 0.5, "seed": 5}
 MANNER = Manner("async", recompute=False, save_every=3, validate_every=2)

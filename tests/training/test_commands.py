@@ -14,9 +14,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from minitp.model._files import Files
-from minitp.training import _commands, _loop, _running
-from minitp.training._data import Codec
+from minitp.cli import training
+from minitp.model.files import Files
+from minitp.training import loop, running
+from minitp.training.data import Codec
 from tests.model.common import their_model
 from tests.training.common import arguments, assert_same_losses, edit_json, job
 
@@ -116,7 +117,7 @@ def test_generating_from_ruined_weights_gives_one_short_message(pool, command, w
     weights = load_file(with_words / "model.safetensors")
     weights["lm_head.weight"][-1, 0] = float("nan")  # in the last rank's part of the vocabulary
     save_file(weights, with_words / "model.safetensors")
-    with mock.patch.object(_running, "launch", return_value=nullcontext(pool(2))):
+    with mock.patch.object(running, "launch", return_value=nullcontext(pool(2))):
         message, printed, _ = command("generate", "--model", with_words, "--prompt=them", "--temperature", temperature)
     assert message.startswith("minitp: the logits after 2 tokens are not finite")
     assert printed == ""
@@ -181,7 +182,7 @@ def test_a_bad_text_is_named(command, tiny, tmp_path, content, message):
 )
 def test_a_mistake_is_named_before_any_rank_starts(command, tiny, tmp_path, monkeypatch, args, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_running, "launch", mock.Mock(side_effect=AssertionError("ranks were launched")))
+    monkeypatch.setattr(running, "launch", mock.Mock(side_effect=AssertionError("ranks were launched")))
     for name in ("tiny", "wordless", "cut"):
         shutil.copytree(tiny, name)
     edit_json(tmp_path / "wordless" / "config.json", vocab_size=300)
@@ -203,10 +204,10 @@ def test_a_run_that_cannot_fit_in_memory_is_refused(command, tmp_path):
 def test_a_rank_that_runs_out_of_memory_gives_one_short_message(pool, command, tiny, tmp_path):
     def work(group, *args):
         torch.empty(2**60 * group.rank, dtype=torch.uint8)
-        return _loop.run_training(group, *args)
+        return loop.run_training(group, *args)
 
     ranks = nullcontext(pool(2))
-    with mock.patch.object(_running, "launch", return_value=ranks), mock.patch.object(_commands, "run_training", work):
+    with mock.patch.object(running, "launch", return_value=ranks), mock.patch.object(training, "run_training", work):
         message = command(*arguments(tiny, tmp_path))[0]
     assert message.startswith("minitp: rank 1 ran out of memory")
     assert "Traceback" not in message

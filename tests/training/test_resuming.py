@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file, save_file
 
-from minitp.training import _loop
-from minitp.training._folder import RunFolder
-from minitp.training._running import _attempt
+from minitp.training import loop
+from minitp.training.folder import RunFolder
+from minitp.training.running import _attempt
 from tests.helpers import python
 from tests.model.common import their_model
 from tests.training.common import MANNER, arguments, assert_same_losses, contents, edit_json, job, train
@@ -113,14 +113,14 @@ def test_too_little_disk_is_refused_before_training(command, tiny, tmp_path):
 
 
 def test_ruined_weights_do_not_replace_a_checkpoint(command, tiny, out):
-    def step(model, *args, real=_loop._step):
+    def step(model, *args, real=loop._step):
         loss = real(model, *args)
         if args[-1] == 6:
             model.lm_head.weight.data[0, 0] = float("nan")
         return loss
 
     weights = (out / "model.safetensors").read_bytes()
-    with mock.patch.object(_loop, "_step", step):
+    with mock.patch.object(loop, "_step", step):
         assert "the loss is nan at step 6" in command(*arguments(tiny, out, ranks=1))[0]
     assert (out / "model.safetensors").read_bytes() == weights
 
@@ -131,11 +131,11 @@ def test_a_second_run_on_a_folder_is_refused(command, alone, tiny, out):
         before = contents(out)
         assert "another run is using" in command(*arguments(tiny, out))[0]
         with pytest.raises(ValueError, match="another run is using"):
-            _loop.run_training(alone, slow_to_start)
+            loop.run_training(alone, slow_to_start)
         assert contents(out) == before
     train(alone, tiny, out)
     with pytest.raises(ValueError, match="another run wrote to"):
-        _loop.run_training(alone, slow_to_start)
+        loop.run_training(alone, slow_to_start)
 
 
 STATE = "training-state/3.safetensors"

@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import minitp
-from minitp.training._data import Batches
-from minitp.training._history import History
-from minitp.training._progress import Display
+from minitp.training.data import Batches
+from minitp.training.history import History
+from minitp.training.progress import Display
 from tests.model.common import their_model
 from tests.training.common import assert_same_losses, job, train
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.testing import assert_close
 
-from minitp.p2p.cuda._one_gemm import Tiling, multiply_on_arrival, tiling_for
+from minitp.p2p.cuda.one_gemm import Tiling, multiply_on_arrival, tiling_for
 from tests.helpers import values
 
 SMALL = Tiling(16, 16, 16, warps=1, stages=1)

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import minitp
 from minitp import course, p2p
-from minitp._doctor import checks
+from minitp.doctor import checks
 from minitp.p2p import cuda, schedules
-from minitp.p2p.cuda._gpu import Gpu
+from minitp.p2p.cuda.gpu import Gpu
 from tests.helpers import PATIENCE, values
 
 

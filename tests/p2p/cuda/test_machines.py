@@ -10,11 +10,11 @@ import torch
 
 import minitp
 from minitp import p2p
-from minitp._doctor import checks
-from minitp._doctor.jobs import expect_time_out
-from minitp.p2p._run import why_unavailable
-from minitp.p2p.cuda import _gpu
-from minitp.ranks._devices import describe_hardware
+from minitp.doctor import checks
+from minitp.doctor.jobs import expect_time_out
+from minitp.p2p.cuda import gpu
+from minitp.p2p.runtime import why_unavailable
+from minitp.ranks.devices import describe_hardware
 from tests.helpers import agent_store, as_under_torchrun, values
 from tests.stand_in import machines
 
@@ -32,10 +32,10 @@ from tests.stand_in import machines
 )
 def test_one_bad_gpu_makes_all_ranks_fall_back_and_say_why(stand_in, broken, reason):
     def run(group, driver):
-        nvrtc = mock.Mock(side_effect=ImportError("pip install")) if driver.broken == "no NVRTC" else _gpu.nvrtc
+        nvrtc = mock.Mock(side_effect=ImportError("pip install")) if driver.broken == "no NVRTC" else gpu.nvrtc
         with (
             warnings.catch_warnings(record=True) as said,
-            mock.patch.object(_gpu, "nvrtc", nvrtc),
+            mock.patch.object(gpu, "nvrtc", nvrtc),
             mock.patch.dict(os.environ, {"MINITP_P2P": str(int(driver.broken != "switched off"))}),
             group.count() as traffic,
         ):

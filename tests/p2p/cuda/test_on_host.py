@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from minitp.p2p import cuda
-from minitp.p2p.cuda import _launches
-from minitp.p2p.cuda.host import _runner, _scenarios
-from minitp.p2p.cuda.host._scenarios import Scenario
-from minitp.ranks._sums import sum_partials
+from minitp.p2p.cuda import launchers
+from minitp.p2p.cuda.host import runner, scenarios
+from minitp.p2p.cuda.host.scenarios import Scenario
+from minitp.ranks.sums import sum_partials
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -93,13 +93,13 @@ def test_a_wait_for_a_signal_that_never_comes_ends():
 
 
 def test_a_wait_for_an_equal_epoch_is_caught(monkeypatch):
-    monkeypatch.setattr(_scenarios, "_TIMEOUT", 1.0)
+    monkeypatch.setattr(scenarios, "_TIMEOUT", 1.0)
     with pytest.raises(cuda.KernelError, match="ran out of time"):
         cuda.check_on_host(planted("wait_for_peer", "flags.cuh", "index) < epoch", "index) != epoch"))
 
 
 def test_an_endless_loop_ends(monkeypatch):
-    monkeypatch.setattr(_runner, "_RUN_SECONDS", 1)
+    monkeypatch.setattr(runner, "_RUN_SECONDS", 1)
     with pytest.raises(cuda.KernelError, match="did not finish within 1 s"):
         cuda.check_on_host(planted("barrier", "barrier", "meet_peers(", "while (epoch) back_off(); meet_peers("))
 
@@ -119,7 +119,7 @@ def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(dtype):
     for parts, scale in (([every], 1.0), ([every, every.roll(1)], 0.5), ([every, every.roll(777)], 1.1)):
         out = scenario.expect(0, sum_partials(parts, scale=scale), "a sum")
         addresses = [scenario.memory.put(part) for part in parts]
-        scenario.launches[0].append(_launches.reduce(out, addresses, dtype, len(every), scale))
+        scenario.launches[0].append(launchers.reduce(out, addresses, dtype, len(every), scale))
     assert scenario.check({}) is None
 
 

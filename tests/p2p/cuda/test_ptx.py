@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from minitp.p2p import cuda
-from minitp.p2p.cuda import _launches
-from minitp.p2p.cuda._sources import FOLDER
+from minitp.p2p.cuda import launchers
+from minitp.p2p.cuda.sources import FOLDER
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -18,10 +18,10 @@ MOVES = {"peer_copy", "reduce", "one_shot_all_reduce", "two_shot_all_reduce"}
 
 
 def example_launches():
-    flags = _launches.Flags(0, [0, 0], 0, 1.0)
-    launches = [flags.signal(0, 1), flags.wait(1, 0), flags.barrier(0), _launches.peer_copy(0, 0, 1)]
+    flags = launchers.Flags(0, [0, 0], 0, 1.0)
+    launches = [flags.signal(0, 1), flags.wait(1, 0), flags.barrier(0), launchers.peer_copy(0, 0, 1)]
     launches += [flags.all_reduce(f"{n}_shot_all_reduce", 0, [0], torch.float32, 1) for n in ("one", "two")]
-    return {launch.kernel: launch for launch in [*launches, _launches.reduce(0, [0], torch.float32, 1, 1.0)]}
+    return {launch.kernel: launch for launch in [*launches, launchers.reduce(0, [0], torch.float32, 1, 1.0)]}
 
 
 def faults_in(name, ptx):

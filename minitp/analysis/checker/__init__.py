@@ -1,0 +1,1 @@
+"""Find what can go wrong in any interleaving of a recording."""

@@ -1,0 +1,70 @@
+"""What the checker returns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from ..recorder.order import Order
+from ..recorder.steps import LANES, Step
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FindingKind = Literal["deadlock", "race", "in flight", "unwritten", "unconsumed signal", "escaped view"]
+Fault = tuple[FindingKind, list[Step], Callable[[], str]]  # the text is made only for the first of its sort
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    rank: int
+    stream: str
+    file: str
+    line: int
+
+
+@dataclass
+class Finding:
+    kind: FindingKind
+    text: str
+    _steps: list[Step] = field(repr=False)
+    _order: Order = field(repr=False)
+    count: int = 1  # how often the same lines go wrong in the same way: on other ranks, or for other pieces
+
+    @property
+    def operations(self) -> list[Operation]:
+        """The two that the text names; one, if the other is what is missing."""
+        return [Operation(s.name, s.rank, LANES[s.lane], s.source.file, s.source.line) for s in self._steps]
+
+    def plot(self) -> "Figure":
+        """The streams of the ranks involved, in an order in which it goes wrong, with the operations marked."""
+        from .drawing import draw
+
+        return draw(self.kind, self._steps, self._order)
+
+    def __repr__(self) -> str:
+        return self.text + (
+            f"\n  The same happens {self.count - 1} more time{'s' * (self.count > 2)}." * (self.count > 1)
+        )
+
+
+@dataclass
+class Report:
+    findings: list[Finding]
+    warnings: list[str]  # correct by the rules of streams, but unsafe on real GPUs
+    ranks: int
+    steps: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Report is neither true nor false: use report.ok, or report.findings.")
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __repr__(self) -> str:
+        verdict = f"No finding in any interleaving of {self.ranks} rank{'s' * (self.ranks > 1)}, run twice in a row."
+        return "\n\n".join([*(map(str, self.findings) if self.findings else [verdict]), *self.warnings])

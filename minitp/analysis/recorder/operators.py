@@ -1,0 +1,120 @@
+"""Put torch's own operators on the tape, as steps on `main`. Tensors are on the meta device: shapes with no memory."""
+
+import copy
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .log import Tape
+from .steps import MAIN, PICKING
+
+_EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones", "new_full"}
+_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
+_OVERWRITE |= {"index_put_", "index_copy_", "scatter_"}  # values pick the elements: we assume all
+_MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm"}
+NO_VALUES = (
+    "A recorded function cannot look at a tensor's values, or need the gradient of a global: it has only shapes."
+)
+
+
+class OnTape(TorchDispatchMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import torch's compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name == "lift_fresh":  # from torch.tensor([...])
+            return on_meta(args[0])
+        if _touches_no_data(func):
+            return func(*args, **kwargs)
+        if name in ("_local_scalar_dense", "equal", "allclose", "nonzero"):
+            raise RuntimeError(NO_VALUES)
+
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        changed = _changed_arguments(func)
+        writes = _tensors([given.get(key) for key in changed])
+        unread = [key for key in changed if key != "self" or name in _OVERWRITE]
+        unread += ["self"] * (name in _MATMULS and given.get("beta") == 0)
+        reads = [] if name in _SHAPE_ONLY else _tensors([value for key, value in given.items() if key not in unread])
+
+        result = writes[0] if len(writes) == 1 and _returns_one(func) else _result_of(func, name, args, kwargs)
+        fresh = [tensor for tensor in _tensors(result) if not any(tensor is written for written in writes)]
+        for tensor in fresh:
+            self._tape.allocate(tensor, is_empty=name in _EMPTY)
+        if name not in _EMPTY and (writes or fresh):
+            product = args[-2:] if name in _MATMULS else ()
+            details = self._tape.work(reads, writes + fresh, product)
+            if name in PICKING and fresh:  # it reads only as much as it writes
+                details["nbytes"] = 2 * fresh[0].nbytes
+            self._tape.add(MAIN, "matmul" if product else "memory", name, **details)
+        return result
+
+
+def on_meta(value: Any) -> Any:
+    """The same tensors without their memory. Those that shared some still do."""
+    storages: dict[object, Tensor] = {}
+
+    def twin(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        raw = storages.setdefault(
+            storage, torch.empty(-(-storage.nbytes() // 16) * 16, dtype=torch.uint8, device="meta")
+        )
+        shaped = raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return shaped.detach().requires_grad_(tensor.requires_grad)
+
+    def module_twin(module: nn.Module) -> nn.Module:
+        twins: dict[int, Any] = {id(buffer): twin(buffer) for buffer in module.buffers()}
+        twins |= {id(p): nn.Parameter(twin(p), p.requires_grad) for p in module.parameters()}
+        return copy.deepcopy(module, twins)
+
+    return tree_map_only(nn.Module, module_twin, tree_map_only(Tensor, twin, value))
+
+
+def _result_of(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The first few are shortcuts. torch has them too, but in Python, behind a slow import."""
+    tensors = _tensors(args)
+    if name in ("randn", "rand"):
+        return torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
+    if name == "empty_like" and args[0].is_contiguous() and kwargs.get("memory_format") != torch.channels_last:
+        return torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="meta")
+    alike = len({(x.shape, x.dtype) for x in tensors}) == 1 and all(x.is_contiguous() for x in tensors)
+    if name in ("add", "mul", "cat") and alike and tensors[0].is_floating_point() and tensors[0].dim():
+        shape = list(tensors[0].shape)
+        if name == "cat":
+            shape[args[1] if len(args) > 1 else 0] *= len(tensors)
+        return torch.empty(shape, dtype=tensors[0].dtype, device="meta")
+
+    if any(argument.name == "device" for argument in func._schema.arguments):
+        kwargs = kwargs | {"device": torch.device("meta")}
+    if not all(tensor.is_meta for tensor in _tensors((args, kwargs))):
+        args, kwargs = tree_map_only(Tensor, lambda x: x if x.is_meta else on_meta(x.detach()), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+@cache
+def _touches_no_data(func: Any) -> bool:
+    return func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket.__name__ == "_unsafe_view"
+
+
+@cache
+def _changed_arguments(func: Any) -> list[str]:
+    return [each.name for each in func._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+
+
+@cache
+def _returns_one(func: Any) -> bool:
+    return len(func._schema.returns) == 1

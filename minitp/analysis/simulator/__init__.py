@@ -1,0 +1,1 @@
+"""Play a recording on a described machine, and predict ops and models with that."""

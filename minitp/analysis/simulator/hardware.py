@@ -1,0 +1,127 @@
+"""A described machine: from the built-in table, or from a user's TOML file."""
+
+import difflib
+import json
+import math
+import os
+import tomllib
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...p2p.chunks import Costs
+from ...text import read_text
+
+FORMAT = 1
+_CHOICES = {"topology": ("nvswitch", "ring", "pcie"), "pulls_use": ("copy engine", "sms"), "processor": ("gpu", "cpu")}
+_COUNTS = ("sms", "most_ranks", "collective_sms")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One rank's processor, and the links between ranks. Rates are those reached in practice.
+
+    To change a figure: `dataclasses.replace(load_hardware("h100"), topology="ring")`.
+    """
+
+    name: str
+    sms: int
+    tflops: float  # a 16-bit matmul with full waves, at full clock
+    sustained_tflops: float  # what the power limit allows the whole chip
+    float32_tflops: float
+    attention_tflops: float
+    memory_gb: float
+    memory_gb_per_s: float
+    topology: str
+    most_ranks: int
+    link_gb_per_s: float  # into one rank, over all its links
+    collective_gb_per_s: float
+    collective_step_us: float  # the latency of each step round the ring
+    collective_sms: int  # that a transfer takes when it does not use a copy engine
+    pulls_use: str
+    link_us: float  # until a peer sees a signal
+    copy_us: float  # to start a pull
+    kernel_us: float  # between two kernels of a stream
+    launch_us: float  # of the host's time, for each step
+    schedule_us: float = 0.0  # of the host's time, for each schedule
+    processor: str = "gpu"
+
+    def __post_init__(self) -> None:
+        for key, value in asdict(self).items():
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+            if key == "name":
+                fits, wanted = isinstance(value, str), "text"
+            elif key in _CHOICES:
+                fits, wanted = value in _CHOICES[key], " or ".join(map(repr, _CHOICES[key]))
+            elif key in _COUNTS:
+                fits, wanted = is_number and isinstance(value, int) and 1 <= value <= 10**5, "a whole number from 1 up"
+            elif key.endswith("_us"):
+                fits, wanted = is_number and 0 <= value < math.inf, "a number of microseconds, 0 or more"
+            else:
+                fits, wanted = is_number and 1e-9 <= value <= 1e12, "a positive number (1e-9 to 1e12)"
+            if not fits:
+                raise ValueError(f"{key} must be {wanted}, not {value!r}.")
+        if self.processor == "gpu" and self.collective_sms >= self.sms:
+            raise ValueError(f"collective_sms is {self.collective_sms}, but must be less than sms, {self.sms}.")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a TOML file that `load_hardware` reads."""
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in asdict(self).items())
+        Path(path).write_text("".join([f"format = {FORMAT}\n", *lines]), encoding="utf-8")
+
+    def _flops(self, itemsize: int) -> tuple[float, float]:
+        """At full clock, and sustained."""
+        if itemsize <= 2:
+            return 1e12 * self.tflops, 1e12 * min(self.tflops, self.sustained_tflops)
+        share = (1.0 if self.processor == "cpu" else 0.8) * 4 / itemsize  # a GPU's is its specification
+        return 1e12 * share * self.float32_tflops, 1e12 * share * self.float32_tflops
+
+    def _costs(self, dtype: torch.dtype) -> Costs:
+        overhead = 200e-6 if self.processor == "cpu" else 10e-6  # as the real executors assume
+        return Costs(self._flops(dtype.itemsize)[1], 1e9 * self.memory_gb_per_s, 1e9 * self.link_gb_per_s, overhead)
+
+
+@cache
+def _table() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_name("hardware.toml").read_text())
+
+
+HARDWARE = ("t4", "a100", "h100", "h100-hbm2e", "h200", "b200")
+
+
+def load_hardware(name_or_path: str | os.PathLike[str] | Hardware) -> Hardware:
+    """One of `HARDWARE`, or a TOML file that has all the figures, or a `base` and those that differ."""
+    if isinstance(name_or_path, Hardware):
+        return name_or_path
+    name = os.fspath(name_or_path)
+    if name.lower() in HARDWARE:
+        return _build(name.lower(), _table()[name.lower()])
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise ValueError(f"{name!r} is neither a TOML file nor a known machine: {', '.join(HARDWARE)}.")
+    text = read_text(path, most_mb=1)
+    try:
+        return _build(path.stem, tomllib.loads(text))
+    except ValueError as error:
+        raise ValueError(f"{path}: {str(error).rstrip('.')}.") from None
+
+
+def _build(name: str, given: dict[str, Any]) -> Hardware:
+    given, known = dict(given), {field.name: field.default for field in fields(Hardware)}
+    if (version := given.pop("format", FORMAT)) != FORMAT:
+        raise ValueError(f"it has format {version!r}, and this minitp reads format {FORMAT}")
+    base = given.pop("base", None)
+    if base is not None and str(base).lower() not in HARDWARE:
+        raise ValueError(f"base must be one of {', '.join(HARDWARE)}, not {base!r}")
+    for key in given.keys() - known.keys():
+        close = difflib.get_close_matches(key.lower(), [*known, "base"], n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The keys, with no [section], are base, {', '.join(known)}"
+        raise ValueError(f"there is no key {key!r}. {hint}")
+    figures: dict[str, Any] = (asdict(load_hardware(base)) if base else {}) | {"name": name} | given
+    if missing := [key for key, default in known.items() if default is MISSING and key not in figures]:
+        raise ValueError(f'it lacks {", ".join(missing)}. To take them from a known machine, add base = "h100"')
+    return Hardware(**figures)

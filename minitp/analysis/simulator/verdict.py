@@ -1,0 +1,48 @@
+"""A model's prediction, as a table and an answer."""
+
+import textwrap
+from typing import Any
+
+from ...profiling.tables import format_table
+from .predict_model import Job
+
+_WITHIN_THE_ERROR = 0.03
+
+
+def format_model(job: Job, results: dict[str, dict[str, Any]]) -> str:
+    times = ("forward_ms", "forward_exposed_ms", "step_ms", "step_exposed_ms")
+    header = ["", "forward ms", "exposed comm.", "step ms", "exposed comm.", "GiB per rank"]
+    rows = [
+        [name, *(f"{result[key]:,.1f}" for key in times), f"{result['memory_bytes'] / 2**30:,.1f}"]
+        for name, result in results.items()
+    ]
+    fused, blocking = results["async"], min(("megatron", "sequence"), key=lambda name: results[name]["step_ms"])
+    gains = [results[blocking][key] / fused[key] - 1 for key in ("forward_ms", "step_ms")]
+    answer = "Yes" if gains[1] > _WITHIN_THE_ERROR else "No" if gains[1] < 0 else "Hardly"
+    sweep = ", ".join(f"{count}: {ms:,.1f} ms" for count, ms in fused["step_ms_by_chunks"].items())
+    lines = [
+        f"{job.model.name}, batch {job.batch} x {job.seq} tokens: modelled, on {job.size} x {job.machine.name}",
+        format_table(header, rows),
+        "",
+        f"Is async-TP worth it? {answer}. With chunks={fused['chunks']}, its speed over `{blocking}` is "
+        f"{gains[0]:+.0%} in forward and {gains[1]:+.0%} in a training step.",
+        f"The best chunk count is {fused['best_chunks']}. A step by count: {sweep}.",
+    ]
+    if fused["host_bound"]:
+        lines.append("The host cannot launch async's steps as fast as the GPU does them. More tokens would help.")
+    if "dollars_per_day" in fused:
+        rent, saved = results["sequence"]["dollars_per_day"], fused["dollars_saved_per_day"]
+        change = f"${abs(saved):,.0f} {'less' if saved >= 0 else 'more'}"
+        lines.append(
+            f"{job.gpus:,} GPUs cost ${rent:,.0f} a day. `async` does that day's work of `sequence` for {change}."
+        )
+    if gains[1] > 0:
+        lines.append(
+            "The step overlaps backward too, and leaves out data parallelism's traffic, so take its gain as a best "
+            "case. PyTorch, whose backward gained nothing, measured 8% on Llama 3."
+        )
+    if not fused["fits"]:
+        ways = ["--recompute"] * (not job.recompute) + ["fewer tokens", "more --gpus to shard the weights over"]
+        advice = f"Try {', or '.join(ways)}. The rest assumes that it did."
+        lines.insert(3, f"Training does not fit in a rank's {job.machine.memory_gb:g} GB. {advice}")
+    return "\n".join([*lines[:3], *(textwrap.fill(line, 100) for line in lines[3:])])

@@ -1,0 +1,155 @@
+"""Time several ways of doing one thing, fairly, on a machine whose speed drifts."""
+
+import operator
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from statistics import median, quantiles
+from typing import Any
+
+from ..profiling.trace import kind_of_number
+from ..ranks import Group
+
+FLOOR, BLOCKING, P2P_BLOCKING, PEER = "no communication", "sequence", "p2p, blocking", "DTensor"
+_FEWEST_ROUNDS = 3
+_RECENT = 5
+_GPU_CALLS = 10  # to a sample, so that the host can run ahead of the GPU as it does in a model
+
+Variants = Mapping[str, Callable[[], object]]
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: str
+    measure: Callable[[Group, float], Record]  # given what share of its usual time it may take
+
+
+def interleave(
+    group: Group, variants: Variants, seconds: float, after_first: Callable[[list[float]], None] | None = None
+) -> dict[str, list[float]]:
+    """Run the variants in turn, round after round, for about `seconds`. Every rank gets the same samples."""
+    samples: dict[str, list[float]] = {name: [] for name in variants}
+    first, *others = variants
+    order = random.Random(0)  # the same on every rank
+    while len(samples[first]) < _FEWEST_ROUNDS or _calls(group) * sum(map(sum, samples.values())) < seconds:
+        samples[first].append(slowest_rank(group, variants[first]))
+        if after_first is not None:
+            after_first(samples[first])
+        order.shuffle(others)  # what ran just before leaves the caches warm or cold
+        for name in others:
+            samples[name].append(slowest_rank(group, variants[name]))
+    return samples
+
+
+def compare(
+    group: Group,
+    variants: Variants,
+    transfer_ratio: float | None,
+    seconds: float,
+    blocking: str = BLOCKING,
+    part: Callable[[], float] | None = None,
+) -> Record:
+    """Interleave the variants, of which the first is FLOOR, and relate each to that and to `blocking`.
+
+    With a `transfer_ratio`, each round paces the link so that `blocking`'s bytes take that many times as long as
+    FLOOR's recent median, which keeps the ratio true when the machine speeds up or slows down. To go by only a part
+    of FLOOR, pass `part`, which returns the seconds spent there since it was last asked.
+    """
+    traffic, paces, yardsticks = {}, [], []
+
+    def counted(name: str) -> object:
+        with group.count() as traffic[name]:
+            return variants[name]()
+
+    def pace(floors: list[float]) -> None:
+        if transfer_ratio is not None:
+            yardsticks.append(floors[-1] if part is None else _longest(group, part()))
+            paces.append(moved / (transfer_ratio * median(yardsticks[-_RECENT:])))
+            group.link_bandwidth = paces[-1]
+
+    original, group.link_bandwidth = group.link_bandwidth, None
+    try:
+        for name in variants:  # the warm-up
+            counted(name)
+        if part is not None:
+            part()
+        moved = max(group._agree("the benchmark", vote=traffic[blocking].bytes))
+        samples = interleave(group, {name: partial(counted, name) for name in variants}, seconds, pace)
+    finally:
+        group.link_bandwidth = original
+
+    bandwidth = median(paces) if paces else None
+
+    def typical(relation: Callable[[float, float], float], name: str, other: str) -> float:
+        return median(map(relation, samples[name], samples[other]))  # within a round, where the drift is least
+
+    exposed = typical(operator.sub, blocking, FLOOR)
+    record = summarise(samples)
+    for name, result in record["results"].items():
+        result |= {
+            "over_floor": typical(operator.truediv, name, FLOOR),
+            "over_async": typical(operator.truediv, name, "async") if "async" in samples else None,
+            "overlap_efficiency": 1 - typical(operator.sub, name, FLOOR) / exposed if exposed > 0 else None,
+            "bytes": traffic[name].bytes if traffic[name].calls or name == FLOOR else None,  # None: not through minitp
+            "calls": dict(traffic[name].calls),
+        }
+    transfer_ms = None if bandwidth is None else 1e3 * moved / bandwidth
+    return record | {"kind": kind_of_number(bandwidth), "link_bandwidth": bandwidth, "transfer_ms": transfer_ms}
+
+
+def summarise(samples: Mapping[str, list[float]]) -> Record:
+    results = {}
+    for name, times in samples.items():
+        low, middle, high = quantiles(times, n=4, method="inclusive")
+        results[name] = {"median_ms": 1e3 * middle, "q1_ms": 1e3 * low, "q3_ms": 1e3 * high}
+    unpaced = {"kind": kind_of_number(None), "link_bandwidth": None, "transfer_ms": None}
+    return unpaced | {"rounds": len(times), "results": results, "notes": []}
+
+
+def path_of(record: Record) -> str:
+    calls = record["results"]["async"]["calls"].keys()
+    if "shift" in calls:
+        return "async fell back to the ring's transport."
+    overlapped = calls & {"gather_and_multiply", "multiply_and_scatter"}
+    return f"async took the {'overlapped' if overlapped else 'blocking'} path."
+
+
+def host_bound(group: Group, variants: Variants, record: Record) -> list[str]:
+    """Adds each variant's `host_ms`, the time to enqueue it. Returns a note if that is what was measured."""
+    for name, call in variants.items():
+        group._settle()
+        group._agree("the start of a timing")
+        start = time.perf_counter()
+        for _ in range(_calls(group)):
+            call()
+        record["results"][name]["host_ms"] = 1e3 * (time.perf_counter() - start) / _calls(group)
+    group._settle()
+    names = [name for name, result in record["results"].items() if result["host_ms"] > 0.8 * result["median_ms"]]
+    return [f"These times are the host's launches, and not the GPU's work: {'; '.join(names)}."] if names else []
+
+
+def verdict(figure: float, target: float) -> str:
+    return f"{figure:.2f}, against a target of {target:.2f}: {'met' if figure >= target else 'missed'}"
+
+
+def slowest_rank(group: Group, call: Callable[[], object]) -> float:
+    """The seconds that the call takes, when all ranks start it together."""
+    group._settle()
+    group._agree("the start of a timing")
+    start = time.perf_counter()
+    for _ in range(_calls(group)):
+        call()
+    group._settle()
+    return _longest(group, time.perf_counter() - start) / _calls(group)
+
+
+def _longest(group: Group, seconds: float) -> float:
+    return max(group._agree("the end of a timing", vote=round(1e9 * seconds))) / 1e9
+
+
+def _calls(group: Group) -> int:
+    return _GPU_CALLS if group._on_gpu else 1

@@ -1,0 +1,98 @@
+"""The `minitp predict` command."""
+
+import json
+import re
+from typing import Annotated, Any
+
+import typer
+
+from ..analysis.simulator.hardware import HARDWARE, Hardware, load_hardware
+from ..analysis.simulator.local import measure_hardware
+from ..analysis.simulator.predict_model import Job, predict_job
+from ..analysis.simulator.predict_op import OPS, Shape, format_ops, predict_op
+from ..analysis.simulator.sizes import MODELS, load_sizes
+from ..analysis.simulator.validation import local_sweep, local_table, published_rows, published_table
+from ..analysis.simulator.verdict import format_model
+from ..ranks import launch
+from .options import Json
+
+_LOCAL = "local"
+_LARGEST = 2**24  # of one dimension, and of the tokens in a batch
+_SWEEP_SECONDS = 45.0
+
+
+def _option(help: str, panel: str, **options: Any) -> object:
+    return typer.Option(help=help, rich_help_panel=panel, show_default=False, **options)
+
+
+def predict(
+    op: Annotated[str | None, _option(" or ".join(OPS), "One op")] = None,
+    shape: Annotated[
+        list[str] | None, _option("M,K,N of the whole matmul that one rank does. Repeatable.", "One op")
+    ] = None,
+    model: Annotated[str | None, _option(f"{', '.join(MODELS)}, or a config.json.", "A model")] = None,
+    batch: Annotated[int | None, _option("Sequences for one group of ranks.", "A model", min=1)] = None,
+    seq: Annotated[int | None, _option("Tokens in a sequence.", "A model", min=1)] = None,
+    gpus: Annotated[int | None, _option("GPUs in the whole job.", "A model", min=1)] = None,
+    price: Annotated[float | None, _option("Dollars for one GPU and hour.", "A model")] = None,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Checkpoint every layer.", rich_help_panel="A model")
+    ] = False,
+    hardware: Annotated[
+        str, typer.Option(help=f"{', '.join(HARDWARE)}, a TOML file, or {_LOCAL} to measure.")
+    ] = "h100",
+    ranks: Annotated[int | None, typer.Option(min=2, help="Ranks in a group.", show_default=f"8; {_LOCAL}: 2")] = None,
+    chunks: Annotated[int | None, typer.Option(min=1, max=64, help="Pieces per peer.", show_default="the best")] = None,
+    validate: Annotated[bool, typer.Option("--validate", help="Compare the simulator with measurements.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Model one fused op, or a whole Llama, on hardware that you do not have."""
+    ranks = ranks or (2 if hardware == _LOCAL else 8)
+    if [op is not None, model is not None, validate].count(True) != 1:
+        raise ValueError("give one of --op with --shape, --model with --batch and --seq, and --validate.")
+    if model is None and (batch or seq or gpus or price is not None or recompute):
+        raise ValueError("--batch, --seq, --gpus, --price and --recompute go with --model.")
+    if validate and (chunks or hardware not in ("h100", "h100-hbm2e", _LOCAL) or (hardware != _LOCAL and ranks != 8)):
+        raise ValueError(f"--validate has its own cases. Its only options are --hardware {_LOCAL}, with --ranks.")
+    if (op is None) != (not shape):
+        raise ValueError("--op and --shape M,K,N go together.")
+
+    if op is not None:
+        shapes, machine = [_parse_shape(text) for text in shape or []], _machine(hardware, ranks)
+        ops = [predict_op(op.replace("_", "-"), each, hardware=machine, ranks=ranks, chunks=chunks) for each in shapes]
+        print(json.dumps(ops, indent=2) if as_json else format_ops(ops))
+    elif model is not None:
+        if batch is None or seq is None:
+            raise ValueError("--model needs --batch and --seq.")
+        if batch * seq > _LARGEST:
+            raise ValueError(f"--batch times --seq is {batch * seq:,} tokens, and at most {_LARGEST:,} are modelled.")
+        job = Job(load_sizes(model), _machine(hardware, ranks), ranks, batch, seq, recompute, gpus)
+        stages = predict_job(job, chunks, price)
+        print(json.dumps(stages, indent=2) if as_json else format_model(job, stages))
+    else:
+        _validate(hardware == _LOCAL, ranks, as_json)
+
+
+def _validate(locally: bool, size: int, as_json: bool) -> None:
+    if locally:
+        with launch(size, device="cpu") as ranks:
+            title, rows = ranks.run(local_sweep, _SWEEP_SECONDS)[0]
+        text = local_table(title, rows)
+    else:
+        rows = published_rows()
+        text = f"Modelled on 8 x h100-hbm2e, which was fitted to the figures with †.\n\n{published_table(rows)}"
+    print(json.dumps([vars(row) for row in rows], indent=2) if as_json else text)
+
+
+def _machine(name: str, size: int) -> Hardware:
+    if name != _LOCAL:
+        return load_hardware(name)
+    with launch(size) as ranks:
+        return measure_hardware(ranks)
+
+
+def _parse_shape(text: str) -> Shape:
+    match = re.fullmatch(r"\s*(\d+)\s*[,x]\s*(\d+)\s*[,x]\s*(\d+)\s*", text)
+    if match is None or not all(1 <= int(number) <= _LARGEST for number in match.groups()):
+        raise ValueError(f"a shape is M,K,N, each from 1 to {_LARGEST:,}, such as 8192,4096,1792; not {text!r}.")
+    return int(match[1]), int(match[2]), int(match[3])

@@ -1,0 +1,131 @@
+"""Grade one file after another, each on new ranks, so that nothing that one answer changes can reach the next."""
+
+import re
+import sys
+import unicodedata
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ...ranks import RankError, Ranks, launch
+from ...ranks.fork_server import ForkServer
+from ...ranks.idle import IdleTimer
+from ...ranks.link import check_positive
+from ...ranks.process import rank_environment
+from ...text import read_text
+from .exercise import Exercise, Result
+from .material import find_answer, is_untouched
+from .on_rank import Job, Outcome, attempt
+from .watchdog import Excerpt, Watchdog
+
+TIME_LIMIT = 20.0
+_SIZE = 3
+_PRELOADED = ("minitp.ranks.worker", "minitp.course", "torch.fx.experimental.symbolic_shapes")  # autograd imports that
+_MOST_FEEDBACK, _MOST_PRINTED = 4000, 1500  # characters
+
+
+class Grader:
+    def __init__(self, time_limit: float = TIME_LIMIT, pictures: bool = False) -> None:
+        check_positive("the time limit", time_limit, "seconds")
+        self.time_limit, self._pictures = time_limit, pictures
+        self._server: ForkServer | None = None
+        self._idle = IdleTimer(self.close)
+
+    def grade(self, exercise: Exercise, folder: Path, seed: int = 0) -> Result:
+        """Of the file as it is now saved."""
+        path = find_answer(folder, exercise.file)
+        if path is None:
+            return Result(exercise, "missing", f"There is no file {exercise.file}.")
+        try:
+            source = read_text(path, most_mb=1)
+        except (OSError, ValueError) as error:
+            return Result(exercise, "wrong", plain(str(error).replace(str(path), exercise.file)))
+        if is_untouched(exercise.file, source):
+            return Result(exercise, "not started")
+        result = self.grade_source(exercise, source, seed)
+        return replace(result, feedback=plain(result.feedback))
+
+    def grade_source(self, exercise: Exercise, source: str, seed: int = 0) -> Result:
+        with self._idle, ExitStack() as stack:
+            ranks_for = cache(lambda device, size: stack.enter_context(self._launch(device, size)))
+            return self._grade(exercise, source, seed, ranks_for)
+
+    def close(self) -> None:
+        """It can go on grading afterwards, with a slower start."""
+        if self._server is not None:
+            self._server.close()
+
+    def _launch(self, device: str, size: int) -> Ranks:
+        if device == "cuda" or sys.platform != "linux":  # neither CUDA nor macOS's system libraries survive a fork
+            return launch(size, device=device, timeout=self.time_limit / 2)
+        if self._server is None or not self._server.is_alive():
+            self.close()
+            self._server = ForkServer(_PRELOADED, rank_environment())
+        return Ranks(size, torch.device("cpu"), None, self.time_limit / 2, _source=self._server)
+
+    def _grade(self, exercise: Exercise, source: str, seed: int, ranks_for: Callable[[str, int], Ranks]) -> Result:
+        notes = []
+        for check in exercise.checks:
+            if check.on_gpus and not torch.cuda.device_count():
+                continue
+            for size in check.sizes:
+                job = Job(exercise, check, size, source, seed, self.time_limit / 2, self._pictures)
+                outcome = self._run(job, ranks_for)
+                if outcome.status == "solved" or (outcome.status == "skipped" and check.on_gpus):
+                    notes.append(outcome.text)
+                    continue
+                text = outcome.text
+                if size > 1:
+                    text = f"On {size} {'GPU ' * check.on_gpus}ranks: {text}"
+                return Result(exercise, outcome.status, text, outcome.picture)
+        return Result(exercise, "solved", "\n".join(dict.fromkeys(filter(None, notes))))
+
+    def _run(self, job: Job, ranks_for: Callable[[str, int], Ranks]) -> Outcome:
+        try:  # starting ranks does not count towards an answer's time
+            ranks = ranks_for("cuda", job.size) if job.check.on_gpus else ranks_for("cpu", _SIZE)
+        except RankError as error:
+            if not job.check.on_gpus:
+                raise
+            return Outcome("skipped", f"It was not run on a GPU: {str(error).splitlines()[0]}")
+        stdout, stderr = Excerpt(keep_end=False), Excerpt(keep_end=True)
+        with redirect_stdout(stdout), redirect_stderr(stderr), Watchdog(ranks._workers, self.time_limit) as watchdog:
+            try:
+                outcomes, death = ranks.run(attempt, job), None
+            except RankError as error:
+                outcomes, death = [], str(error).splitlines()[0]
+        if watchdog.cause or death:
+            ranks._stop()
+            text = watchdog.cause or f"It crashed: {death}"
+            outcome = Outcome("wrong", text + _last_line(stderr.text, job))
+        else:
+            failures = [outcome for outcome in outcomes if outcome.status != "solved"]
+            outcome = min(failures, key=lambda failure: failure.order, default=outcomes[0])
+        if outcome.status == "wrong" and (printed := stdout.text.strip()):
+            printed = _shortened(printed, _MOST_PRINTED)
+            return replace(outcome, text=f"{_shortened(outcome.text, _MOST_FEEDBACK)}\nIt printed:\n{printed}")
+        return replace(outcome, text=_shortened(outcome.text, _MOST_FEEDBACK))
+
+
+def _last_line(dump: str, job: Job) -> str:
+    """From what faulthandler printed, the innermost line of the answer."""
+    found = re.search(rf'File "{re.escape(job.exercise.file)}", line (\d+) in (\S+)', dump)
+    if found is None:
+        return ""
+    code = "".join(job.source.split("\n")[int(found[1]) - 1 :][:1]).strip()
+    return f"\n  It had reached line {found[1]}, in {found[2]}: {code}"
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]} [cut short]"
+
+
+def plain(text: str) -> str:
+    """Without what a terminal would obey or XML refuse: such characters are spelled out."""
+    return "".join(
+        ascii(character)[1:-1] if unicodedata.category(character)[0] == "C" and character not in "\n\t" else character
+        for character in text
+    )

@@ -1,0 +1,102 @@
+"""Compare a split layer with the unsplit one: its output, and every gradient from a random upstream gradient."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...ranks.errors import describe
+from .exercise import Mistake
+from .trial import Trial
+
+OUTPUT = "output"
+Cut = Callable[[Tensor], Tensor]
+
+
+def share(trial: Trial, dim: int, rank: int | None = None) -> Cut:
+    """This rank's even share of a dimension, or another rank's."""
+    return lambda whole: whole.chunk(trial.size, dim)[trial.rank if rank is None else rank]
+
+
+class Layer:
+    """`whole` lists the inputs in the order in which the layer uses them. `cuts` says how those that are split are."""
+
+    def __init__(
+        self, trial: Trial, unsplit: Callable[..., Tensor], whole: Mapping[str, Tensor], cuts: Mapping[str, Cut]
+    ) -> None:
+        self._trial, self._whole, self._cuts = trial, whole, cuts
+        leaves = [tensor.clone().requires_grad_() for tensor in whole.values()]
+        output = unsplit(*leaves)
+        self.upstream = trial.values(*output.shape)
+        self.gradients = dict(zip(whole, torch.autograd.grad(output, leaves, self.upstream), strict=True))
+        self.output = output.detach()
+
+    def mine(self, name: str, whole: Tensor) -> Tensor:
+        return self._cuts[name](whole) if name in self._cuts else whole
+
+    def check(
+        self,
+        split: Callable[..., Tensor],
+        known: Mapping[str, Mapping[str, Tensor]] = {},
+        frozen: tuple[str, ...] = (),
+    ) -> None:
+        """`known` has, for OUTPUT and each input, this rank's value under each known mistake.
+
+        Afterwards `forward` and `backward` hold the traffic, and `kept` the tensors that were saved in between.
+        """
+        trial = self._trial
+        given = {name: self.mine(name, whole) for name, whole in self._whole.items()}
+        leaves = {name: tensor.clone().requires_grad_(name not in frozen) for name, tensor in given.items()}
+        self.kept: list[Tensor] = []
+        with trial.group.count() as self.forward, torch.autograd.graph.saved_tensors_hooks(self._keep, lambda x: x):
+            output = split(*leaves.values())
+        for name, leaf in leaves.items():
+            trial.unchanged("The forward pass", leaf, given[name])
+        self._same(OUTPUT, OUTPUT, output, self.output, known)
+        if not output.requires_grad:
+            raise Mistake(
+                "The output is right, but has no gradient. The group's own collectives are invisible to autograd: "
+                "what tells it their backward?"
+            )
+        self.kept += _attributes(output.grad_fn)
+
+        upstream = self.mine(OUTPUT, self.upstream).clone()
+        wanted = [name for name in leaves if name not in frozen]
+        with trial.group.count() as self.backward:
+            found = torch.autograd.grad(output, [leaves[name] for name in wanted], upstream, allow_unused=True)
+        trial.unchanged("The backward pass", upstream, self.mine(OUTPUT, self.upstream))
+        for name, gradient in reversed(list(zip(wanted, found, strict=True))):  # a mistake spreads towards the input
+            if gradient is None:
+                raise Mistake(
+                    f"`{name}` gets no gradient. Does backward return None for it, or does it pass through one of the "
+                    "group's own collectives, which autograd cannot see?"
+                )
+            self._same(name, f"gradient of `{name}`", gradient, self.gradients[name], known)
+
+    def keeps_only(self, *names: str) -> None:
+        """Nothing may be kept for backward that is larger than those inputs together."""
+        storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in self.kept}
+        kept = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+        if kept > (allowed := sum(self.mine(name, self._whole[name]).nbytes for name in names)):
+            raise Mistake(
+                f"The numbers are right, but forward keeps {kept:,} bytes for backward, where {allowed:,} are enough. "
+                f"It keeps {', '.join(map(describe, storages.values()))}; a view keeps all that it is a view of."
+            )
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self.kept.append(tensor.detach())
+        return self.kept[-1]
+
+    def _same(
+        self, name: str, what: str, found: object, whole: Tensor, known: Mapping[str, Mapping[str, Tensor]]
+    ) -> None:
+        self._trial.same(what, found, self.mine(name, whole), known.get(name, {}), is_whole=name not in self._cuts)
+
+
+def _attributes(node: Any) -> Iterator[Tensor]:
+    """Tensors that custom functions keep as `ctx.name`, which saved-tensor hooks do not see."""
+    yield from (leaf for leaf in tree_leaves(getattr(node, "__dict__", {})) if isinstance(leaf, Tensor))
+    for earlier, _ in getattr(node, "next_functions", ()):
+        yield from _attributes(earlier)

@@ -1,0 +1,98 @@
+"""Judge what numbers cannot show, from a record of the learner's steps: races, and whether transfers can hide."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ... import analysis
+from ...analysis.recorder.record import Call, record
+from ...analysis.recorder.steps import Step
+from ...analysis.simulator.simulation import Simulation
+from ...ranks import Group
+from .exercise import Mistake
+
+Program = Callable[[Group], object]
+_SECONDS = 0.01  # what all the matmuls take on the ideal machine; any time would do
+
+
+def given(*shape: int) -> Tensor:
+    """An input, made out of the recorder's sight so that it adds no step to the learner's."""
+    with _disable_current_modes():
+        return torch.empty(shape, dtype=torch.float64, device="meta")
+
+
+def blank(*shape: int) -> Tensor:
+    """An output, which the checker knows to be unwritten."""
+    return torch.empty(shape, dtype=torch.float64)
+
+
+def no_findings(program: Program, sizes: tuple[int, ...] = (2, 3, 4)) -> None:
+    for size in sizes:
+        report = analysis.check(program, size)
+        if not report.ok:
+            first, more = report.findings[0], len(report.findings) - 1
+            rest = f"\nThere {'are' if more > 1 else 'is'} {more} more, which may have the same cause." * (more > 0)
+            raise Mistake(f"The checker, on {size} ranks, says:\n{first}{rest}", first.plot)
+
+
+def steps_of(program: Program, size: int) -> list[Step]:
+    """Those of every rank."""
+    return [step for steps in record(Call(program, (), {}, lambda _: None), size).steps for step in steps]
+
+
+class _IdealSimulation(Simulation):
+    """A copy or an addition takes no time, and so does not queue for the core behind another stream's matmul."""
+
+    def _begin(self, step: Step, now: float) -> None:
+        if step.kind == "memory":
+            self._finish(step, None, now, now)
+        else:
+            super()._begin(step, now)
+
+
+def _share_a_peer(steps: list[list[Step]]) -> bool:
+    """Whether the nth pulls of two ranks are from the same peer."""
+    peers = [[step.peer for step in own if step.kind == "pull"] for own in steps]
+    return any(len(set(turn)) < len(turn) for turn in zip(*peers, strict=False))
+
+
+def hides(
+    program: Program, size: int, flops: int, nbytes: int, least: float, advice: str, transfer_ratio: float = 1.0
+) -> None:
+    """At least that share of the transfer time must hide, where a rank needs `flops` in float64, and `nbytes`.
+
+    The machine is ideal: only matmuls and transfers take time, one of each at once. So the order alone decides.
+    """
+    machine = replace(
+        analysis.load_hardware("h100"),
+        name="an ideal machine",
+        processor="cpu",
+        float32_tflops=2 * flops / _SECONDS / 1e12,
+        memory_gb_per_s=1e12,
+        **dict.fromkeys(("link_gb_per_s", "collective_gb_per_s"), nbytes / (transfer_ratio * _SECONDS) / 1e9),  # type: ignore[arg-type]
+        **dict.fromkeys(("collective_step_us", "link_us", "copy_us", "kernel_us", "launch_us", "schedule_us"), 0.0),  # type: ignore[arg-type]
+    )
+    recording = record(Call(program, (), {}, machine._costs), size)
+    trace = _IdealSimulation(recording, machine).trace()
+    done = max(sum(2 * math.prod(step.shape[:3]) for step in steps) for steps in recording.steps)
+    if done > flops:
+        raise Mistake(
+            f"A rank does {done / flops:.2f} times the multiplications that it needs. What is computed twice, or for "
+            "nothing?",
+            trace.plot,
+        )
+    hidden = 1 - (trace.time - trace.compute_time) / (transfer_ratio * _SECONDS)
+    if _share_a_peer(recording.steps):
+        advice += " Two ranks also pull from one peer at once, and share its link. In what order is `dev.peers()`?"
+    if hidden < 0.01:
+        raise Mistake(f"The numbers are right, but no transfer can run beside a matmul. {advice}", trace.plot)
+    if hidden < least - 1e-6:
+        raise Mistake(
+            f"The numbers are right, but on {size} ranks only {hidden:.0%} of the transfer time can hide, and "
+            f"{least:.0%} must. {advice}",
+            trace.plot,
+        )

@@ -1,0 +1,165 @@
+"""A lesson's first cell: ranks that suit the machine, and sizes that suit them."""
+
+import inspect
+import io
+import os
+import textwrap
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..bench.timing import slowest_rank
+from ..p2p.runtime import why_unavailable
+from ..ranks import Group, RankError, Ranks
+from ..ranks.devices import automatic_choice, choose_device, describe_hardware, half_dtype
+from ..ranks.launcher import check_size, launch_on_first_gpu
+from ..ranks.notebook import LessonRanks
+from .busy import busy_note, core_share
+
+_RANK_COUNTS = ("2", "4", "8")  # the lessons' shapes divide by these
+_latest: dict[str, LessonRanks] = {}  # by the function that made them
+
+
+@dataclass(frozen=True)
+class Size:
+    """What the lessons profile. The proportions are the same on any hardware."""
+
+    tokens: int
+    dim: int
+    dtype: torch.dtype
+
+    @property
+    def hidden(self) -> int:
+        return 4 * self.dim
+
+    @property
+    def activation_bytes(self) -> int:
+        """Of one [tokens, dim] tensor: the unit in which lessons count traffic and memory."""
+        return self.tokens * self.dim * self.dtype.itemsize
+
+    def random(self, group: Group, *shape: int) -> Tensor:
+        """Values to time with. They are small enough that float16 does not overflow."""
+        return (torch.randn(shape, device=group.device) / self.dim**0.5).to(self.dtype)
+
+
+_ON_CPUS, _ON_GPUS = Size(1024, 512, torch.float32), Size(32768, 2048, torch.bfloat16)
+_GPU_BYTES = 14 * 2**30  # that _ON_GPUS suits. A GPU with less gets fewer tokens.
+
+
+def start(device: str | None = None, ranks: int | None = None, needs_p2p: bool = True) -> tuple[Ranks, Size]:
+    """Launch a lesson's ranks in place of its earlier ones, and say what they run on and why.
+
+    device     "cpu", "cuda", or "auto" for GPUs if each rank can have one; else the variable MINITP_DEVICE
+    ranks      2, 4 or 8; else the variable MINITP_RANKS, or 2
+    needs_p2p  whether the lesson runs schedules. "auto" then takes only GPUs that reach each other's memory.
+    """
+    count = str(os.environ.get("MINITP_RANKS") or 2 if ranks is None else ranks)
+    if count not in _RANK_COUNTS:
+        raise ValueError(f"the lessons run on 2, 4 or 8 ranks, not {count!r}. minitp.launch starts other numbers.")
+    pool, why = _launch(device or _device_setting(), int(count), needs_p2p)
+    size, matmuls, hardware = pool.run(_size_up)[0]
+    kind = "GPU ranks"
+    if pool.device.type == "cpu":  # an MLP's two collectives last as long as its two matmuls
+        pool.link_bandwidth = 2 * (pool.size - 1) / pool.size * size.activation_bytes / matmuls
+        kind = "CPU ranks on a paced link"
+    profiles = f"{str(size.dtype).removeprefix('torch.')} [{size.tokens}, {size.dim}]"
+    print(f"hardware: {count} {kind} ({why}). Profiles: {profiles}, on {hardware}")
+    return pool, size
+
+
+def cpu_ranks(count: int) -> Ranks:
+    """Further ranks, on the CPU and unpaced. Like `start`'s, they replace the earlier ones and end when idle."""
+    check_size(count)
+    return _replace("cpu_ranks", count, "cpu")
+
+
+def on_one_gpu(fn: Callable[[Group, Size], object], ranks: int = 1) -> None:
+    """Call `fn(group, size)` on ranks that share the first GPU, or say that there is none."""
+    if _device_setting() == "cpu" or not torch.cuda.device_count():
+        why = "MINITP_DEVICE is cpu" if torch.cuda.device_count() else "torch finds none"
+        return print(f"hardware: this cell needs one GPU, and is skipped because {why}.")
+    check_size(ranks)
+    with launch_on_first_gpu(ranks) as pool:
+        size, hardware = pool.run(lambda group: (_size_for(group), describe_hardware(group)))[0]
+        pool.run(fn, size)
+    print(f"measured; hardware: {hardware}")
+
+
+def _device_setting() -> str:
+    return os.environ.get("MINITP_DEVICE") or "auto"
+
+
+def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
+    """The ranks, and the reason for their device."""
+    gpus, why, is_free = torch.cuda.device_count(), "as asked", device == "auto"
+    if is_free:
+        device, why = automatic_choice(count, gpus)
+    if device != "cuda":
+        return _replace("start", count, device), why
+    try:
+        pool = _replace("start", count, device)
+        no_p2p = pool.run(why_unavailable)[0]
+    except RankError as error:
+        if not is_free:
+            raise
+        cause = " ".join(str(error).split())[:300]
+        return _replace("start", count, "cpu"), f"the GPUs failed, and `minitp doctor` says more: {cause}"
+    if no_p2p and needs_p2p and is_free:
+        return _replace("start", count, "cpu"), f"this lesson needs P2P between the GPUs, but {no_p2p}"
+    if no_p2p:
+        why += f"; NCCL only{', through host memory' * bool(pool._faulty_link)}, since {no_p2p}"
+    if (most := max(each for each in map(int, _RANK_COUNTS) if each <= max(gpus, count))) > count:
+        why += f"; ranks={most} would use more of them"
+    return pool, why
+
+
+def _replace(maker: str, count: int, device: str) -> Ranks:
+    """An error's traceback keeps the earlier ranks from being collected, so they are ended here."""
+    quiet = io.StringIO()  # `start` says it all in one line
+    with redirect_stdout(quiet), redirect_stderr(quiet):
+        chosen = choose_device(count, device, None, timeout=60)
+    if maker in _latest:
+        _latest.pop(maker)._give_way()
+    with redirect_stdout(quiet), redirect_stderr(quiet):
+        _latest[maker] = LessonRanks(count, chosen)
+    return _latest[maker]
+
+
+def _size_for(group: Group) -> Size:
+    if not group._on_gpu:
+        return _ON_CPUS
+    memory = min(group._agree("the choice of sizes", torch.cuda.get_device_properties(group.device).total_memory))
+    halvings = sum(memory < _GPU_BYTES >> each for each in range(3))
+    return replace(_ON_GPUS, tokens=_ON_GPUS.tokens >> halvings, dtype=half_dtype(group))
+
+
+def _size_up(group: Group) -> tuple[Size, float, str]:
+    size = _size_for(group)
+    x, up = size.random(group, size.tokens, size.dim), size.random(group, size.dim, size.hidden // group.size)
+    fastest = min(slowest_rank(group, lambda: x @ up @ up.T) for _ in range(15))  # a new process starts slowly
+    return size, fastest, describe_load(group)
+
+
+def describe_load(group: Group) -> str:
+    """The hardware, and a second line if other programs are using it."""
+    return describe_hardware(group) + busy_note(group, [core_share(group) for _ in range(5)])
+
+
+def values(group: Group, seed: int, *shape: int) -> Tensor:
+    """Random float64 values to check with. The same seed gives the same values on every rank."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(group.device)
+
+
+def show_source(what: Any, first: str = "", last: str = "") -> None:
+    """Print a function, a class or a text: all of it, or from the line that holds `first` to the one with `last`."""
+    lines = (what if isinstance(what, str) else inspect.getsource(what)).splitlines()
+    try:
+        begin = next(number for number, line in enumerate(lines) if first in line)
+        end = next(n for n in range(begin, len(lines)) if last in lines[n]) if last else len(lines)
+    except StopIteration:
+        raise ValueError(f"the source has no line with {first!r} that is followed by one with {last!r}.") from None
+    print(textwrap.dedent("\n".join(lines[begin : end + 1])).rstrip())

@@ -1,0 +1,87 @@
+"""What only a real GPU can tell us about speed and waiting. Each returns what it found, or raises."""
+
+import time
+from collections import Counter
+from statistics import median
+
+import torch
+
+from ..bench.timing import host_bound, interleave, summarise
+from ..model import clip_grad_norm_, load_model
+from ..profiling import profile
+from ..ranks import Group
+from ..ranks.devices import describe_hardware, half_dtype
+from ..stages import STAGES, all_gather_matmul
+from .checks import close_gate
+
+_GEMMS, _ROUNDS, _PROFILES = 10, 5, 10
+
+
+def gemm_beside_wait(group: Group, scale: int) -> str:
+    """A wait kernel holds an SM, which can push a GEMM that fills them all into a further wave."""
+    x = _random(group, 256 * scale, 256 * scale)
+    out = x @ x  # loading its kernel later would wait for the waiting one
+
+    def milliseconds(beside_wait: bool) -> float:
+        group._settle()
+        open_gate = close_gate(group, stream=3) if beside_wait else lambda: None
+        start = time.perf_counter()
+        for _ in range(_GEMMS):
+            torch.mm(x, x, out=out)
+        torch.cuda.current_stream().synchronize()
+        seconds = time.perf_counter() - start
+        open_gate()
+        return 1e3 * seconds / _GEMMS
+
+    rounds = [(milliseconds(False), milliseconds(True)) for _ in range(_ROUNDS)]
+    alone, beside = map(median, zip(*rounds, strict=True))
+    times = f"{alone:.3f} ms alone, and {beside:.3f} ms beside a pending wait: {beside / alone:.2f} times as long"
+    return _labelled(group, f"A GEMM of size {len(x)} takes {times}.")
+
+
+def host_time(group: Group, scale: int) -> str:
+    """If enqueueing a fused op takes the host longer than running it takes the GPU, the GPU waits."""
+    shard, weight = _random(group, 32 * scale, 128 * scale), _random(group, 128 * scale, 112 * scale)
+    variants = {"op": lambda: all_gather_matmul(shard, [weight], group, chunks=2)}
+    variants["op"]()
+    record = summarise(interleave(group, variants, seconds=scale / 32))
+    host_bound(group, variants, record)
+    host, whole = (record["results"]["op"][key] for key in ("host_ms", "median_ms"))
+    op = f"all_gather_matmul of {list(shard.shape)} @ {list(weight.shape)} in 2 chunks"
+    return _labelled(group, f"{op} takes the host {host:.3f} ms to enqueue, and {whole:.3f} ms in all.")
+
+
+def warm_step(group: Group, scale: int) -> str:
+    """torch raises at any operator that makes the host wait for the GPU."""
+    tokens = torch.randint(256, (2, 4 * scale + 1), generator=torch.Generator().manual_seed(0))
+    for stage in STAGES:
+        model = load_model("builtin", group, stage)
+        optimiser = torch.optim.AdamW(model.parameters(), fused=True)
+        for mode in ("default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                model.loss(tokens, tokens).backward()
+                clip_grad_norm_(model, 1.0)
+                optimiser.step()
+                optimiser.zero_grad()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    return f"In no stage does a warm training step on {describe_hardware(group)} make the host wait."
+
+
+def ten_profiles(group: Group, scale: int) -> str:
+    """`profile` itself misses none of our kernels. This compares all the others too."""
+    x, weight = _random(group, 32 * scale, 32 * scale), _random(group, 32 * scale, 32 * scale)
+    traces = [profile(group, lambda g: all_gather_matmul(x, [weight], g, chunks=2)) for _ in range(_PROFILES)]
+    counts = [Counter((span.rank, span.lane, span.name) for span in trace.spans) for trace in traces]
+    if any(count != counts[0] for count in counts):
+        raise AssertionError(f"the profiles hold different kernels: {[count.total() for count in counts]} of them.")
+    return f"{_PROFILES} profiles in a row each hold the same {counts[0].total()} kernels and copies."
+
+
+def _random(group: Group, *shape: int) -> torch.Tensor:
+    return (torch.randn(shape, device=group.device) / shape[0] ** 0.5).to(half_dtype(group))
+
+
+def _labelled(group: Group, text: str) -> str:
+    return f"{text}\nmeasured; hardware: {describe_hardware(group)}"

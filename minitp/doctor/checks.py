@@ -1,0 +1,189 @@
+"""The checks that GPU ranks run, for `minitp doctor --full` and for the tests. Each raises if something is wrong.
+
+`scale` multiplies the sizes: some races show only when a kernel runs for long enough.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+from .. import p2p
+from ..model import full_gradients, load_model
+from ..p2p import cuda, schedules
+from ..p2p.cuda import launchers
+from ..p2p.cuda.executor import cuda_executor
+from ..p2p.cuda.one_gemm import gather_and_multiply_in_one_gemm
+from ..p2p.runtime import why_unavailable
+from ..profiling import profile
+from ..ranks import Group
+from ..ranks.devices import half_dtype
+from ..ranks.sums import sum_partials
+from ..stages import STAGES, Stage, all_gather_matmul, matmul_reduce_scatter
+from ..stages.async_tp import Async
+
+SCALE = 32  # on real GPUs
+_TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def copy_and_reduce(group: Group, scale: int) -> None:
+    """The two data kernels give torch's bits, at any length and alignment."""
+    gpu, length = cuda_executor(group, "this check").gpu, 1027 * scale**2 + 5
+    for dtype in launchers.DTYPES:
+        for count, skip_out, skip_in in ((1, 0, 0), (3, 1, 1), (8, 0, 0), (2, 0, 3)):
+            parts = _everyones(group, 0, -(-length // 8) * 8 + 8, dtype=dtype, ranks=count)[:, skip_in:][:, :length]
+            total, copied = parts.new_zeros(2, length + 8)[:, skip_out:][:, :length]
+            addresses = [part.data_ptr() for part in parts]
+            with gpu.current():
+                gpu.launch(gpu.streams()[0], launchers.reduce(total.data_ptr(), addresses, dtype, length, 0.25))
+                gpu.launch(gpu.streams()[0], launchers.peer_copy(copied.data_ptr(), addresses[0], copied.nbytes))
+            assert_close((total, copied), (sum_partials(parts, scale=0.25), parts[0]), rtol=0, atol=0)
+
+
+def collectives(group: Group, scale: int) -> None:
+    """The blocking schedules and both all-reduce kernels give torch's bits, on every rank."""
+    for dtype, length in zip(launchers.DTYPES * 2, (1, 7, 8, 1031, *[1027 * scale**2] * 4), strict=True):
+        xs = _everyones(group, length, group.size, length, dtype=dtype)
+        x, gathered, total = xs[group.rank], torch.empty_like(xs[0]), sum_partials(xs)
+        scattered, summed = torch.empty_like(x[0]), torch.empty_like(x)
+        p2p.run(group, schedules.all_gather, gathered, x[0])
+        p2p.run(group, schedules.reduce_scatter, scattered, x)
+        p2p.run(group, schedules.all_reduce, summed, x)
+        by_kernel = [cuda.all_reduce(x, group, cuda.kernel_source(f"{n}_shot_all_reduce")) for n in ("one", "two")]
+        found = (gathered, scattered, summed, *by_kernel)
+        assert_close(found, (xs[:, 0], total[group.rank], total, total, total), rtol=0, atol=0)
+
+
+def fused_ops(group: Group, scale: int) -> None:
+    """Both ops and all their gradients agree with the unsplit computation in float64."""
+    for dtype, chunks in ((torch.float64, 3), (torch.float32, 1), (half_dtype(group), 4), (torch.float16, None)):
+        mlp = _Mlp(group, 0, 13 * scale, 10 * scale, dtype, chunks)
+        mlp.verify(mlp.run())
+
+
+def reuse(group: Group, scale: int) -> None:
+    """Ops that follow each other on one workspace stay right while it grows, and whichever rank's GPU is late."""
+    mlps = [_Mlp(group, turn, (5 + 9 * turn) * scale, 10 * scale, torch.float32, 2) for turn in range(2 * group.size)]
+    for mlp in mlps:
+        mlp.verify(mlp.run())
+    results = []
+    for turn, mlp in enumerate(mlps):  # now that the kernels are loaded and the workspace is grown, nothing waits
+        if turn % group.size == group.rank:
+            _stall(group, 0.05, stream=3 * (turn // group.size))
+        results.append(mlp.run())
+    for mlp, found in zip(mlps, results, strict=True):
+        mlp.verify(found)
+    p2p.release(group)
+    mlps[0].verify(mlps[0].run())
+
+
+def no_host_sync(group: Group, scale: int) -> None:
+    """Both ops return, forward and backward, while the GPU cannot move."""
+    mlp = _Mlp(group, 0, 8 * scale, 8 * scale, torch.float32, 2)
+    mlp.run()  # the first call loads kernels, makes the workspace and fills torch's allocator, and may wait for that
+    group._settle()
+    open_gate = close_gate(group)
+    found = mlp.run()
+    open_gate()
+    mlp.verify(found)
+
+
+def model(group: Group, scale: int) -> None:
+    """Every stage gives the unsplit model's loss and gradients, over the fallback if there is no peer access."""
+    tokens, labels = torch.randint(256, (2, 2, 5 + scale), generator=torch.Generator().manual_seed(0))
+    torch.set_float32_matmul_precision("highest")
+    stages: list[str | Stage] = [*STAGES]
+    if not why_unavailable(group):
+        stages.append(Async(group, chunks=2))  # at this size, `async` itself would choose not to overlap
+    results = []
+    for on, stage in ((Group(None, group.device, timeout=60), "megatron"), *((group, stage) for stage in stages)):
+        llama = load_model("builtin", on, stage)
+        loss = llama.loss(tokens, labels)
+        loss.backward()
+        results.append((loss, full_gradients(llama)))
+        assert_close(results[-1], results[0], rtol=1e-3, atol=1e-4, msg=lambda text: f"{stage}: {text}")  # noqa: B023
+
+
+def flag_gemm(group: Group, scale: int) -> None:
+    """The Triton GEMM agrees with cuBLAS, also when its pieces come late."""
+    for dtype, rows, chunks in ((torch.float16, 70 * scale, 2), (torch.float32, 9, 1)):
+        xs = _everyones(group, rows, rows, 40 * scale, dtype=dtype)
+        weight = _everyones(group, 1, 24 * scale, 40 * scale, dtype=dtype)[group.rank].T
+        gather_and_multiply_in_one_gemm(-xs[group.rank], weight, group, chunks)  # compiles it, and leaves other values
+        _stall(group, 0.05, stream=3)
+        found = gather_and_multiply_in_one_gemm(xs[group.rank], weight, group, chunks)
+        _assert_near(found, xs.flatten(0, 1).double() @ weight.double())
+
+
+def profiler(group: Group, scale: int) -> None:
+    """A timeline shows the pulls, the matmuls on both streams, and the backend's collective."""
+    x, weight = (_everyones(group, seed, 32 * scale, 32 * scale)[group.rank] for seed in (0, 1))
+    trace = profile(group, lambda group: (all_gather_matmul(x, [weight], group, chunks=2), group.all_reduce(x)))
+    seen = {(span.lane, span.activity) for span in trace.spans if span.rank == group.rank}
+    wanted = {("copier", "transfer"), ("compute 0", "compute"), ("compute 1", "compute"), ("link", "transfer")}
+    if wanted - seen:
+        raise AssertionError(f"the timeline lacks {sorted(wanted - seen)}; it has {sorted(seen)}.")
+
+
+def time_out(group: Group, seconds: float) -> None:
+    """Rank 1's GPU stops. This must raise an error that names it. The processes cannot use CUDA afterwards."""
+    executor = cuda_executor(group, "this check")
+    executor.watch.timeout, executor._flags._team.timeout_ns = seconds, round(seconds * 1e9)
+    if group.rank == 1:
+        _stall(group, 5 * seconds)
+    p2p.run(group, lambda dev: dev.main.barrier())
+    group._settle()
+
+
+CHECKS = (copy_and_reduce, collectives, fused_ops, reuse, no_host_sync, model, flag_gemm, profiler)
+WORK_WITHOUT_P2P = (fused_ops, model)
+
+
+class _Mlp:
+    """Both ops, one after the other, and their backward."""
+
+    def __init__(self, group: Group, seed: int, rows: int, width: int, dtype: torch.dtype, chunks: int | None) -> None:
+        torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on
+        shapes = (rows, width), (width, width + 8), (width + 8, width), (rows, width)
+        xs, ups, downs, grads = (_everyones(group, 4 * seed + i, *shape, dtype=dtype) for i, shape in enumerate(shapes))
+        self._group, self._chunks = group, chunks
+        self._inputs, self._grads = (xs, ups / width**0.5, downs / width**0.5), grads
+
+    def run(self) -> tuple[Tensor, ...]:
+        group, chunks = self._group, self._chunks
+        x, up, down = (tensor[group.rank].detach().requires_grad_() for tensor in self._inputs)
+        y = matmul_reduce_scatter(all_gather_matmul(x, [up], group, chunks=chunks)[0], down, group, chunks=chunks)
+        return y, *torch.autograd.grad(y, (x, up, down), self._grads[group.rank])
+
+    def verify(self, found: tuple[Tensor, ...]) -> None:
+        xs, ups, downs = whole = [tensor.detach().double().requires_grad_() for tensor in self._inputs]
+        ys = (xs.flatten(0, 1) @ ups @ downs).sum(0).view_as(xs)
+        for value, expected in zip(found, (ys, *torch.autograd.grad(ys, whole, self._grads.double())), strict=True):
+            _assert_near(value, expected[self._group.rank])
+
+
+def _assert_near(found: Tensor, expected: Tensor) -> None:
+    assert_close(found.double(), expected, rtol=0, atol=_TOLERANCE[found.dtype] * expected.abs().max().item())
+
+
+def _everyones(group: Group, seed: int, *shape: int, dtype: torch.dtype = torch.float32, ranks: int = 0) -> Tensor:
+    """Random values for each rank, which every rank can make. The copy from pinned memory waits for nothing."""
+    values = torch.randn(ranks or group.size, *shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    return values.pin_memory().to(group.device, non_blocking=True)
+
+
+def close_gate(group: Group, stream: int = 0) -> Callable[[], None]:
+    """Hold a stream (0 is main, 3 the copier) with our wait kernel, on a flag in host memory. Returns its opener."""
+    gpu = cuda_executor(group, "this check").gpu
+    with gpu.current():
+        table = gpu.allocate_on_host(2 * launchers.TABLE_BYTES)  # never freed, since that would wait for the GPU
+        flags = launchers.Flags(0, [table, table], table + launchers.TABLE_BYTES, timeout=40)
+        gpu.launch(gpu.streams()[stream], flags.wait(1, 0))
+    return lambda: setattr(ctypes.c_uint64.from_address(table + 8), "value", 1)
+
+
+def _stall(group: Group, seconds: float, stream: int = 0) -> None:
+    threading.Timer(seconds, close_gate(group, stream)).start()

@@ -1,0 +1,142 @@
+"""What the machine has, and what minitp will do with it."""
+
+import os
+import platform
+import shutil
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from statistics import median
+from typing import Any
+
+import torch
+
+from .. import __version__, p2p
+from ..bench.timing import slowest_rank
+from ..p2p.cpu.workspace import free_memory
+from ..p2p.cuda.host.runner import compiler
+from ..p2p.cuda.nvrtc import nvrtc
+from ..p2p.runtime import why_unavailable
+from ..profiling.tables import format_table
+from ..ranks import Group, RankError, launch
+from ..ranks.devices import automatic_choice, describe_hardware, describe_processor
+from ..ranks.launcher import MOST_RANKS
+
+_PULL_BYTES = {"cpu": 2**26, "cuda": 2**29}  # enough to outlast the host's work, also on NVLink
+
+
+def survey() -> dict[str, Any]:
+    count = torch.cuda.device_count()
+    properties = [torch.cuda.get_device_properties(gpu) for gpu in range(count)]
+    return {
+        "software": _software(),
+        "processor": describe_processor(),
+        "gpus": [
+            {
+                "name": p.name,
+                "capability": f"{p.major}.{p.minor}",
+                "sms": p.multi_processor_count,
+                "bytes": p.total_memory,
+            }
+            for p in properties
+        ],
+        "peer_access": [
+            [a == b or torch.cuda.can_device_access_peer(a, b) for b in range(count)] for a in range(count)
+        ],
+        "free_memory": free_memory(),
+        "dev_shm_free": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
+        "auto": {str(size): ": ".join(automatic_choice(size, count)) for size in (1, 2, 4, MOST_RANKS)},
+        "link": _link(count),
+    }
+
+
+def measure_link(group: Group, nbytes: int) -> dict[str, Any]:
+    """The bytes per second that each rank pulls from each peer, with all ranks pulling at once."""
+    found = {"kind": "measured", "hardware": describe_hardware(group), "no_p2p": why_unavailable(group)}
+    if found["no_p2p"]:
+        return found
+    out = torch.zeros(nbytes, dtype=torch.uint8, device=group.device)
+
+    def pull(dev: p2p.Device, peer: int) -> None:
+        dev.main.pull(out, dev.symmetric_like(out).on(peer))  # whatever it holds
+        dev.main.barrier()
+
+    speeds: list[list[float | None]] = [[None] * group.size for _ in range(group.size)]
+    for step in range(1, group.size):
+        peer = (group.rank + step) % group.size
+        seconds = median(slowest_rank(group, partial(p2p.run, group, pull, peer)) for _ in range(5))
+        for rank in range(group.size):
+            speeds[rank][(rank + step) % group.size] = nbytes / seconds
+    return found | {"bytes_per_second": speeds}
+
+
+def _link(gpus: int) -> dict[str, Any]:
+    size, device = (min(gpus, MOST_RANKS), "cuda") if gpus > 1 else (2, "cpu")
+    try:
+        with launch(size, device=device, timeout=30) as ranks:
+            return ranks.run(measure_link, _PULL_BYTES[device])[0]
+    except (RankError, OSError) as error:
+        return {"error": str(error)}
+
+
+def _software() -> dict[str, str]:
+    found = {"minitp": __version__, "Python": platform.python_version(), "system": platform.platform()}
+    found |= {"torch": str(torch.__version__), "torch's CUDA": torch.version.cuda or "none"}
+    for package in ("cuda-bindings", "triton"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            found[package] = "not installed"
+    for name, look_up in (("NVRTC", lambda: "{1}.{2}".format(*nvrtc().nvrtcVersion())), ("C++ compiler", compiler)):
+        try:
+            found[name] = os.path.basename(look_up())
+        except (ImportError, OSError) as error:
+            found[name] = f"none: {error}"
+    return found
+
+
+def format_survey(found: dict[str, Any]) -> str:
+    gpus, link = found["gpus"], found["link"]
+    sections = {
+        "Software": [f"{name}: {text}" for name, text in found["software"].items()],
+        "Devices": [found["processor"], *(_describe_gpu(*pair) for pair in enumerate(gpus))] + ["no GPU"] * (not gpus),
+        "Peer access, as the driver advertises it": (
+            _matrix([["yes" if can else "no" for can in row] for row in found["peer_access"]], "GPU")
+            if len(gpus) > 1
+            else ["needs two GPUs"]
+        ),
+        "Link": _describe_link(link),
+        "Shared memory": [
+            f"{_gib(found['free_memory'])} free for the workspaces of CPU ranks, which do not use /dev/shm",
+            f"{_gib(found['dev_shm_free'])} free in /dev/shm, which NCCL uses where it has no peer access",
+        ],
+        'What device="auto" chooses': [f"launch({size}) takes {choice}" for size, choice in found["auto"].items()],
+    }
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())
+
+
+def _describe_gpu(index: int, gpu: dict[str, Any]) -> str:
+    half = "bfloat16" if float(gpu["capability"]) >= 8 else "no bfloat16, so float16"
+    return f"GPU {index}: {gpu['name']}, capability {gpu['capability']}, {gpu['sms']} SMs, {_gib(gpu['bytes'])}, {half}"
+
+
+def _describe_link(link: dict[str, Any]) -> list[str]:
+    if "error" in link:
+        return ["the ranks failed:", *link["error"].splitlines()]
+    if link["no_p2p"]:
+        return [f"`async` will use the `ring` stage's transport, because {link['no_p2p']}"]
+    speeds = [["-" if speed is None else f"{speed / 1e9:.1f}" for speed in row] for row in link["bytes_per_second"]]
+    return [
+        "`async` will use minitp's P2P layer.",
+        "GB/s that a row pulls from a column, with all ranks pulling at once and timed by the slowest:",
+        *_matrix(speeds, "rank"),
+        f"{link['kind']}; hardware: {link['hardware']}",
+    ]
+
+
+def _matrix(cells: list[list[str]], unit: str) -> list[str]:
+    names = [f"{unit} {index}" for index in range(len(cells))]
+    return format_table(["", *names], [[name, *row] for name, row in zip(names, cells, strict=True)]).splitlines()
+
+
+def _gib(nbytes: int | None) -> str:
+    return "an unknown amount" if nbytes is None else f"{nbytes / 2**30:.2f} GiB"

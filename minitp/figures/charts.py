@@ -1,0 +1,59 @@
+"""Charts. Each carries a note that says what kind of number it shows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+from ..profiling.timelines import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# From Paul Tol's palette: these mean neither a rank nor a transfer.
+_SERIES = ("#332288", "#CC6677", "#117733", "#999933")
+
+
+def bars(
+    names: Sequence[str], series: Mapping[str, Sequence[float]], unit: str, note: str, decimals: int = 1
+) -> "Figure":
+    """A group of bars for each name."""
+    figure = new_figure(10, 0.3 * len(names) * len(series) + 1.5)
+    panel, height = figure.subplots(), 0.8 / len(series)
+    for index, ((name, lengths), colour) in enumerate(zip(series.items(), cycle(_SERIES))):
+        rows = [row - 0.4 + (index + 0.5) * height for row in range(len(names))]
+        drawn = panel.barh(rows, lengths, height, color=colour, label=name)
+        panel.bar_label(drawn, [f"{length:,.{decimals}f}" for length in lengths], padding=3, fontsize=8)
+    panel.set_yticks(range(len(names)), names)
+    panel.set(xlabel=f"{unit}\n{note}", ylim=(len(names) - 0.5, -0.5))
+    panel.margins(x=0.08)
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=len(series), frameon=False)
+    return figure
+
+
+def lines(
+    xs: Sequence[float],
+    series: Mapping[str, Sequence[float]],
+    xlabel: str,
+    ylabel: str,
+    note: str,
+    log: str = "",
+    level: float | None = None,
+) -> "Figure":
+    """A line for each series. `log` is "x", "y", "xy" or "". `level` is a value to rule across."""
+    figure = new_figure(10, 3.8)
+    panel = figure.subplots()
+    for (name, ys), colour, style in zip(series.items(), cycle(_SERIES), cycle(("o-", "x--", "s-.", "+:"))):
+        panel.plot(xs, ys, style, color=colour, label=name, markersize=6)
+    panel.set(xscale="log" if "x" in log else "linear", yscale="log" if "y" in log else "linear")
+    panel.set(xlabel=f"{xlabel}\n{note}", ylabel=ylabel)
+    if "y" not in log:
+        panel.set_ylim(bottom=0)
+    panel.set_xticks(xs, [f"{x:,.10g}" for x in xs])
+    panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+    if level is not None:
+        panel.axhline(level, color="black", linewidth=0.8)
+    panel.grid(alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=len(series), frameon=False)
+    return figure

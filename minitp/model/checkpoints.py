@@ -1,0 +1,185 @@
+"""Load models in the Hugging Face layout. A rank reads only its own slices."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from ..ranks import Group
+from ..ranks.devices import half_dtype, say
+from ..stages import Stage, _resolve
+from ..stages.megatron import Megatron
+from ..stages.ops import DTYPES
+from . import builtin
+from .config import Config, parse_config, parse_stop_tokens
+from .files import CONFIG, GENERATION, TOKENIZER, Files, read_json
+from .hub import NoNetwork
+from .llama import Llama
+from .unsplit import Shard, shards
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_STORED_DTYPES = dict(zip(("F64", "F32", "BF16", "F16"), DTYPES, strict=True))
+
+
+def load_model(
+    folder_or_hub_id: str | os.PathLike[str],
+    group: Group,
+    stage: str | Stage = "async",
+    dtype: torch.dtype | None = None,
+) -> Llama:
+    """This rank's shards of a Llama or Qwen: from a folder, from the Hugging Face hub, or the small seeded "builtin".
+
+    `stage` is one of `minitp.STAGES`, or a `Stage` of your own. `dtype` defaults to config.json's, and failing that
+    to the weights' own; on a GPU without bfloat16, such as a T4, float16 takes its place.
+    """
+    if not isinstance(group, Group):
+        raise TypeError(f"expected a minitp Group, not {group!r}. minitp.init() makes one, also for a single process.")
+    if dtype is not None and dtype not in DTYPES:
+        raise ValueError(f"dtype must be torch.float64, float32, bfloat16 or float16, not {dtype!r}.")
+    return model_from(files_of(folder_or_hub_id), group, stage, dtype)
+
+
+def model_from(files: Files | None, group: Group, stage: str | Stage, dtype: torch.dtype | None) -> Llama:
+    model = Llama(read_config(files), _resolve(stage, group))  # before any weights are fetched: it refuses some splits
+    if files is None:
+        slices = ((shard, builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
+        return _fill(model, slices, dtype or torch.float32)
+
+    model._files = files
+    with ExitStack() as open_files:
+        stored = _open_weights(files, model, open_files)
+        dtype = dtype or _native(model._config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
+        return _fill(model, ((shard, _read(stored[shard.name], shard)) for shard in shards(model)), dtype)
+
+
+def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
+    """The checkpoint's tokenizer.json. Like `load_model`, it needs no network once the file is cached."""
+    if is_builtin(folder_or_hub_id):
+        raise ValueError("the built-in model has no tokenizer: its tokens are bytes, as in list(text.encode()).")
+    return tokenizer_from(Files(folder_or_hub_id))
+
+
+def tokenizer_from(files: Files) -> Tokenizer:
+    path = files.find(TOKENIZER)
+    text = json.dumps(read_json(path))
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(f"{path} is not a tokenizer: {error}.") from None
+
+
+def is_builtin(source: str | os.PathLike[str]) -> bool:
+    return source == builtin.NAME and not Path(builtin.NAME, CONFIG).exists()
+
+
+def files_of(source: str | os.PathLike[str]) -> Files | None:
+    """None stands for the built-in model, which has no files."""
+    return None if is_builtin(source) else Files(source)
+
+
+def read_config(files: Files | None) -> Config:
+    if files is None:
+        return parse_config(dict(builtin.CONFIG))
+    config = parse_config(read_json(files.find(CONFIG)))
+    try:
+        path = files.optional(GENERATION)
+    except NoNetwork:  # a model whose weights are cached still has to load
+        say(f"the hub cannot be reached, so {files.name} stops where its {CONFIG} says: no {GENERATION} is cached.")
+        return config
+    if path:  # a chat model lists its end of turn only here
+        return replace(config, stop_tokens=parse_stop_tokens(read_json(path), GENERATION) or config.stop_tokens)
+    return config
+
+
+def check_weights(files: Files | None, config: Config) -> dict[str, list[int]]:
+    """Fetch the weights, and raise what `load_model` would, without any ranks. Returns each parameter's shape."""
+    model = Llama(config, Megatron(Group(None, torch.device("cpu"), timeout=1)))
+    if files is not None:
+        with ExitStack() as open_files:
+            _open_weights(files, model, open_files)
+    return {shard.name: shard.whole_shape for shard in shards(model)}
+
+
+def open_tensors(path: Path) -> Any:
+    """A safetensors file. Only its header is read here, and checked against the file's length."""
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            is_pointer = file.read(64).startswith(b"version https://git-lfs")
+        cause = "it is only a Git LFS pointer, so run `git lfs pull`" if is_pointer else error
+        raise ValueError(f"{path} is damaged or incomplete: {cause}.") from None
+
+
+def _native(dtype: torch.dtype, group: Group) -> torch.dtype:
+    if dtype != torch.bfloat16 or half_dtype(group) == dtype:
+        return dtype
+    if group.rank == 0:
+        say(
+            "loading this bfloat16 checkpoint as float16, because the GPU only emulates bfloat16. `dtype` overrides it."
+        )
+    return torch.float16
+
+
+def _fill(model: Llama, slices: Iterator[tuple[Shard, Tensor]], dtype: torch.dtype) -> Llama:
+    for shard, values in slices:
+        # A copy, because a view would keep the whole tensor, or the whole file, in memory.
+        own = torch.empty(values.shape, dtype=dtype, device=shard.group.device).copy_(values)
+        path, _, kind = shard.name.rpartition(".")
+        setattr(model.get_submodule(path), kind, torch.nn.Parameter(own))
+    model._tie()
+    return model
+
+
+def _read(stored: Any, shard: Shard) -> Tensor:
+    return stored[shard.index] if shard.parameter.numel() else torch.empty(shard.parameter.shape)
+
+
+def _open_weights(files: Files, model: Llama, open_files: ExitStack) -> dict[str, Any]:
+    """Each tensor's handle, from which slices can be read."""
+    stored: dict[str, Any] = {}
+    for path in files.weight_files():
+        file = open_files.enter_context(open_tensors(path))
+        names = file.keys()
+        if repeated := [name for name in names if name in stored]:
+            raise ValueError(f"{path} holds {_some(repeated)}, and so does an earlier file: one of them is stale.")
+        stored |= {name: file.get_slice(name) for name in names}
+    if model._config.tied and _HEAD in stored:
+        stored.setdefault(_EMBEDDING, stored[_HEAD])  # a writer may keep either of the two names
+    _check_tensors(stored, model, files.name)
+    return stored
+
+
+def _check_tensors(stored: dict[str, Any], model: Llama, source: str) -> None:
+    wanted = {shard.name: shard for shard in shards(model, repeat_tied=_HEAD in stored)}
+    # Old checkpoints hold RoPE's frequencies, which follow from config.json.
+    unexplained = [name for name in stored if name not in wanted and not name.endswith("rotary_emb.inv_freq")]
+    missing = [name for name in wanted if name not in stored]
+    problems = [f"lacks {_some(missing)}"] if missing else []
+    if unexplained:
+        problems.append(f"holds {_some(unexplained)}, which its config.json does not explain")
+    if problems:
+        raise ValueError(f"{source} {', and '.join(problems)}.")
+
+    for name, shard in wanted.items():
+        shape, dtype = stored[name].get_shape(), stored[name].get_dtype()
+        if shape != shard.whole_shape:
+            raise ValueError(f"{name} in {source} has shape {shape}, but config.json implies {shard.whole_shape}.")
+        if dtype not in _STORED_DTYPES:
+            raise ValueError(f"{name} in {source} is stored as {dtype}, which is none of {', '.join(_STORED_DTYPES)}.")
+    if model._config.tied and _HEAD in stored:
+        head, embedding = (_read(stored[name], wanted[name]) for name in (_HEAD, _EMBEDDING))
+        if not torch.equal(head, embedding):
+            raise ValueError(f"{source} sets tie_word_embeddings, but its {_HEAD} differs from its embedding.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,51 @@
+"""Checks of the token ids that a model is given."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from ..ranks import Group
+from ..ranks.eager import eager
+from ..ranks.errors import describe
+
+_PRIME = 2**31 - 1
+
+
+@eager
+def check_tokens(
+    tokens: Tensor, name: str, vocab: int, group: Group, also_allowed: int | None, is_warm_step: bool
+) -> Tensor:
+    """Returns them as int64 on this rank's device.
+
+    Both faults caught here would otherwise pass in silence: an id that is no rank's is embedded as zeros, and
+    different texts on different ranks are summed into one. In a warm training step the host must not wait for the GPU,
+    so there the GPU checks tokens that it holds itself, and a fault is a device-side assertion.
+    """
+    if not isinstance(tokens, Tensor):
+        raise TypeError(f"{name} must be a tensor of token ids, [batch, seq], not a {type(tokens).__name__}.")
+    if tokens.dim() != 2 or not tokens.numel() or tokens.is_floating_point() or tokens.dtype == torch.bool:
+        raise ValueError(f"{name} must be integers of shape [batch, seq], and not empty; got {describe(tokens)}.")
+    gpu_checks = is_warm_step and group._on_gpu and tokens.device == group.device
+    ids = tokens.to(group.device if gpu_checks else "cpu", torch.int64)
+    wrong = (ids < 0) | (ids >= vocab)
+    if also_allowed is not None:
+        wrong &= ids != also_allowed
+    same = f"all ranks need the same {name}"
+    if gpu_checks:
+        torch._assert_async(
+            ~wrong.any(), f"{name} hold an id outside the vocabulary, which runs from 0 to {vocab - 1}."
+        )
+        group._agree(f"the model on {name} {list(ids.shape)} on the GPU ({same})")
+        if group.size > 1:
+            places = torch.arange(1, ids.numel() + 1, device=ids.device)
+            mine = (ids.flatten() * (places * places % _PRIME * places % _PRIME)).sum()
+            torch._assert_async((group.all_gather(mine) == mine).all(), f"the ranks' {name} differ, but {same}.")
+        return ids
+    if wrong.any():
+        raise ValueError(f"{name} hold the id {int(ids[wrong][0])}, but the vocabulary runs from 0 to {vocab - 1}.")
+    checksum = zlib.crc32(ids.numpy().tobytes())
+    group._agree(f"the model on {name} {list(ids.shape)} with checksum {checksum:08x} ({same})")
+    if group._on_gpu:  # only a copy from pinned memory lets the host go on; the caller may reuse their own buffer
+        ids = torch.empty_like(ids, pin_memory=True).copy_(ids)
+    return ids.to(group.device, non_blocking=True)

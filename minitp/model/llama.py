@@ -1,0 +1,163 @@
+"""One Llama for all five stages. Its parameters have their Hugging Face names.
+
+Activations are [seq, batch, dim], so that a rank's slice of the sequence is one unbroken piece of memory. Shape
+comments show the most split case; under `naive` and `megatron` some of those dimensions are whole.
+"""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..stages import Stage
+from ..stages.collectives import GatherFeatures
+from .cache import KVCache
+from .config import Config
+from .files import Files
+from .inputs import check_tokens
+from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, VocabEmbedding, at_least_float32, project
+from .layout import Layout, lay_out
+from .loss import IGNORED, vocab_parallel_loss
+
+Rotation = tuple[Tensor, Tensor]  # the cosine and sine of RoPE's angles, each [seq, head_dim / 2]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage, window: int | None) -> None:
+        super().__init__()
+        self.q_proj = ColumnLinear(stage, config.dim, layout.query, config.qkv_bias)
+        self.k_proj = ColumnLinear(stage, config.dim, layout.key_value, config.qkv_bias)
+        self.v_proj = ColumnLinear(stage, config.dim, layout.key_value, config.qkv_bias)
+        self.o_proj = RowLinear(stage, layout.query, config.dim, config.o_bias)
+        self.q_norm = HeadNorm(stage, config.head_dim, config.norm_eps) if config.head_norms else nn.Identity()
+        self.k_norm = HeadNorm(stage, config.head_dim, config.norm_eps) if config.head_norms else nn.Identity()
+        self.head_dim, self.window = config.head_dim, window
+        self.kv_of_head = torch.tensor(layout.kv_of_head, device=stage.group.device)  # a list would be sent every time
+
+    def forward(self, x: Tensor, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
+        q, k, v = (
+            rearrange(y, "seq batch (head d) -> batch head seq d", d=self.head_dim)
+            for y in project(x, self.q_proj, self.k_proj, self.v_proj)  # [seq, batch, heads/tp * head_dim]
+        )
+        q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
+        if cache is not None:
+            k, v = cache.extend(self, k, v)
+        mixed = attend(q, k.index_select(1, self.kv_of_head), v.index_select(1, self.kv_of_head), self.window)
+        return self.o_proj(rearrange(mixed, "batch head seq d -> seq batch (head d)"))  # [seq/tp, batch, dim]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """Causal attention. The queries are those of the last tokens, and each sees at most `window` keys."""
+    queries, keys = q.shape[2], k.shape[2]
+    if queries == keys <= (window or keys):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    positions = torch.arange(keys, device=q.device)
+    age = positions[-queries:, None] - positions  # [queries, keys]
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=(age >= 0) & (age < (window or keys)))
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """RoPE: turn feature i and feature i + head_dim / 2 together, by an angle that grows with the position."""
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
+        super().__init__()
+        self.gate_proj = ColumnLinear(stage, config.dim, layout.hidden, config.mlp_bias)
+        self.up_proj = ColumnLinear(stage, config.dim, layout.hidden, config.mlp_bias)
+        self.down_proj = RowLinear(stage, layout.hidden, config.dim, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, self.gate_proj, self.up_proj)  # [seq, batch, hidden/tp]
+        return self.down_proj(F.silu(gate) * up)  # [seq/tp, batch, dim]
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage, window: int | None) -> None:
+        super().__init__()
+        self.self_attn = Attention(config, layout, stage, window)
+        self.mlp = MLP(config, layout, stage)
+        self.input_layernorm = RMSNorm(stage, config.dim, config.norm_eps)
+        self.post_attention_layernorm = RMSNorm(stage, config.dim, config.norm_eps)
+
+    def forward(self, x: Tensor, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, cache)  # [seq/tp, batch, dim]
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
+        super().__init__()
+        self.embed_tokens = VocabEmbedding(stage, layout.vocab, config.dim, config.pad_token)
+        self.layers = nn.ModuleList(Block(config, layout, stage, window) for window in config.windows)
+        self.norm = RMSNorm(stage, config.dim, config.norm_eps)
+        # Not a buffer, which `model.bfloat16()` would round.
+        self.frequencies = config.rope_frequencies().to(stage.group.device)
+        self.recompute = False  # activation checkpointing: keep only each block's input, and run it again in backward
+
+    def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
+        x = self.embed_tokens(tokens)  # [seq, batch] -> [seq/tp, batch, dim]
+        start = 0 if cache is None else cache.length
+        positions = torch.arange(start, start + len(tokens), device=x.device, dtype=torch.float32)
+        angles = torch.outer(positions, self.frequencies)
+        rotation = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        for layer in self.layers:
+            if self.recompute and cache is None:
+                x = checkpoint(layer, x, rotation, use_reentrant=False)
+            else:
+                x = layer(x, rotation, cache)
+        return self.norm(x)
+
+
+class Llama(nn.Module):
+    """This rank's shards of a Llama. Every rank calls it with the same tokens. `minitp.load_model` makes it."""
+
+    def __init__(self, config: Config, stage: Stage) -> None:
+        super().__init__()
+        layout = lay_out(config, stage)
+        self._config, self._stage = config, stage
+        self._files: Files | None = None  # what it was loaded from
+        self._has_run = False
+        self.model = Decoder(config, layout, stage)
+        self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
+        self._tie()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank."""
+        logits = self._whole(self._logits(self._checked(tokens, "tokens")))
+        return rearrange(logits, "seq batch vocab -> batch seq vocab").contiguous()
+
+    def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        """Mean cross-entropy. labels[b, t] is what should follow tokens[b, t], or -100 to leave that one out."""
+        tokens, labels = self._checked(tokens, "tokens"), self._checked(labels, "labels", IGNORED)
+        if labels.shape != tokens.shape:
+            raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
+        logits = self._logits(tokens)
+        if self._stage.splits_features:
+            return vocab_parallel_loss(logits, labels.T, self.model.embed_tokens.words, self._stage._transport)
+        return F.cross_entropy(at_least_float32(logits).flatten(0, 1), labels.T.flatten(), ignore_index=IGNORED)
+
+    def _logits(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
+        """[batch, seq] -> [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
+        seq = tokens.shape[1]
+        # Pad the end so that the ranks get equal slices. Attention is causal, so no real token sees the padding.
+        padding = -seq % self._stage.group.size if self._stage.splits_tokens else 0
+        logits = self.lm_head(self.model(F.pad(tokens, (0, padding)).T, cache))
+        self._has_run = True
+        if cache is not None:
+            cache.length += seq
+        return logits[:seq] if padding else logits
+
+    def _whole(self, logits: Tensor) -> Tensor:
+        return GatherFeatures.apply(logits, self._stage._transport) if self._stage.splits_features else logits
+
+    def _checked(self, tokens: Tensor, name: str, also_allowed: int | None = None) -> Tensor:
+        is_warm_step = self._has_run and torch.is_grad_enabled()
+        return check_tokens(tokens, name, self._config.vocab, self._stage.group, also_allowed, is_warm_step)
+
+    def _tie(self) -> None:
+        if self._config.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight

@@ -1,0 +1,105 @@
+"""Save a model in the Hugging Face layout. Files are drafted out of sight, and renamed into place once complete."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..text import read_text
+from .files import COMPANIONS, CONFIG, WEIGHTS
+from .llama import Llama
+from .unsplit import Shard, shards
+
+DRAFT = ".saving-"
+
+
+def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
+    """Write the unsplit model as config.json and model.safetensors. Every rank calls it, and rank 0 writes.
+
+    Files of those names are replaced only once both new ones are complete. The source's tokenizer goes along:
+    if the hub cannot supply it, the weights are saved all the same, and a notice names the missing files.
+    """
+    if not isinstance(model, Llama):
+        raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
+    group, target = model._stage.group, Path(folder).expanduser()
+    weights, failure = collect(model, lambda shard: shard.parameter), None
+    if group.rank == 0:
+        try:
+            with drafting(target) as draft:
+                publish(draft, target, draft_model(draft, target, model, weights))
+        except OSError as error:
+            failure = error
+    if any(group._agree("the end of save_model", vote=int(failure is not None))):
+        cause = "." if failure is None else f": {failure}"
+        raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
+
+
+def collect(model: Llama, pick: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
+    """One tensor for each parameter, split as that is -> all of them whole, in rank 0's CPU memory."""
+    tensors = {}
+    for shard in shards(model):
+        whole = shard.whole(pick(shard))
+        if shard.group.rank == 0:
+            tensors[shard.name] = whole.cpu().contiguous()
+    return tensors
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A hidden folder inside `folder`, and so on the same disk, where a rename is atomic."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder) as draft:
+        yield Path(draft)
+
+
+def draft_model(draft: Path, folder: Path, model: Llama, weights: dict[str, Tensor], **notes: str) -> list[str]:
+    """Write the files that `folder` needs into `draft`. Returns their names, with the weights last."""
+    lacking = [name for name in COMPANIONS if not (folder / name).exists()]
+    companions = model._files.companions(lacking, endure=ConnectionError) if model._files else []
+    settings = {key: value for key, value in model._config.source.items() if key != "torch_dtype"}
+    settings["dtype"] = str(model.lm_head.weight.dtype).removeprefix("torch.")
+    write_tensors(draft / WEIGHTS, weights, format="pt", **notes)
+    (draft / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    for path in companions:
+        content = path.read_bytes()
+        with suppress(ValueError):  # transformers reads only plain UTF-8. What is not text is copied as it is.
+            content = read_text(path).encode()
+        (draft / path.name).write_bytes(content)
+    return [*(path.name for path in companions), CONFIG, WEIGHTS]
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # safetensors would make the file readable by its owner alone
+    try:
+        save_file(tensors, path, metadata=notes or None)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    with suppress(OSError):  # not every file system has modes
+        path.chmod(usual)
+
+
+def publish(draft: Path, folder: Path, names: Iterable[str]) -> None:
+    """Move drafted files into place, in this order. Even a power cut leaves each one either old or complete."""
+    moves = [(draft / Path(name).name, folder / name) for name in names]
+    for source, _ in moves:
+        _flush(source)
+    for source, target in moves:
+        target.parent.mkdir(exist_ok=True)
+        source.replace(target)
+        with suppress(OSError):  # not every file system can flush a folder
+            _flush(target.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

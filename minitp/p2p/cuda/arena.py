@@ -1,0 +1,100 @@
+"""Symmetric memory on GPUs: one allocation per rank, which its peers map through CUDA IPC."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...ranks import Group
+from ...ranks.errors import by_text
+from ..executor import NOT_SYMMETRIC, Unavailable, with_room
+from .gpu import Gpu
+
+PAGE = 2 * 2**20  # IPC shares whole pages, so a smaller allocation would expose its neighbours
+
+
+def together(group: Group, what: str, step: Callable[[], object]) -> None:
+    """Every rank takes the step. If it fails on any, all raise."""
+    try:
+        step()
+        trouble = ""
+    except (RuntimeError, ImportError, ValueError) as error:
+        trouble = str(error).rstrip(".") or repr(error)
+    if troubles := {rank: text for rank, text in enumerate(group._share(f"the attempt to {what}", trouble)) if text}:
+        who, text = by_text(troubles)[0]
+        raise Unavailable(f"{who} could not {what}: {text}")
+
+
+class Arena:
+    """All ranks make and free one together. No finaliser frees it: garbage is collected on one rank at a time."""
+
+    def __init__(self, group: Group, gpu: Gpu, nbytes: int) -> None:
+        self._group, self._gpu, self.nbytes = group, gpu, nbytes
+        self._mapped: dict[int, int] = {}
+        self._handle = b""
+        try:
+            together(group, f"allocate {nbytes:,} bytes of shareable GPU memory", self._allocate)
+            handles = group._share("the exchange of IPC handles", self._handle.hex())
+            together(group, "map the memory of a peer's GPU", lambda: self._map(handles))
+        except Unavailable:
+            self.free()
+            raise
+        self.addresses = [self._mapped[rank] for rank in range(group.size)]
+
+    def free(self) -> None:
+        group, gpu = self._group, self._gpu
+        gpu.synchronize()
+        group._agree("the release of GPU memory")  # no rank has work in flight any more
+        own = self._mapped.pop(group.rank, None)
+        while self._mapped:
+            gpu.close(self._mapped.popitem()[1])
+        group._agree("the end of the release")  # freeing what a peer still maps is undefined
+        if own is not None:
+            gpu.free(own)
+
+    def _allocate(self) -> None:
+        own = self._mapped[self._group.rank] = self._gpu.allocate(self.nbytes)
+        self.local = self._gpu.as_tensor(own, self.nbytes)
+        if self._group.size > 1:
+            self._handle = self._gpu.export(own)
+
+    def _map(self, handles: list[str]) -> None:
+        for rank, handle in enumerate(handles):
+            if rank != self._group.rank:
+                self._mapped[rank] = self._gpu.open(bytes.fromhex(handle))
+
+
+class Workspace:
+    """The arena that schedules get their buffers from. Growing it waits for the GPU, and for the other ranks."""
+
+    def __init__(self, group: Group, gpu: Gpu) -> None:
+        self._group, self._gpu = group, gpu
+        self._arenas: list[Arena] = []  # more than one only while a schedule still uses an outgrown one
+
+    def view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        end = offset + math.prod(shape) * dtype.itemsize
+        if not self._arenas or end > self._arenas[-1].nbytes:
+            self._group._agree(f"dev.symmetric({list(shape)}, {dtype})")
+            if offset == 0:  # this schedule has no use for the old one, so make room first
+                self.keep(0)
+            try:
+                self._arenas.append(Arena(self._group, self._gpu, with_room(end, PAGE)))
+            except Unavailable as reason:
+                raise MemoryError(
+                    f"async-TP needs a larger workspace, but {reason}. Use fewer tokens per call, or stage='ring', "
+                    "which needs none."
+                ) from None
+        return self._arenas[-1].local[offset:end].view(dtype).view(tuple(shape))
+
+    def addresses(self, like: Tensor) -> list[int]:
+        """Where each rank has the bytes that `like` is on this one."""
+        for arena in self._arenas:
+            if like.untyped_storage().data_ptr() == arena.local.data_ptr():
+                return [start + int(like.storage_offset()) * like.itemsize for start in arena.addresses]
+        raise ValueError(NOT_SYMMETRIC)
+
+    def keep(self, newest: int) -> None:
+        """Free all arenas but so many."""
+        while len(self._arenas) > newest:
+            self._arenas.pop(0).free()

@@ -1,0 +1,133 @@
+"""Before a user's schedule runs, the ranks compare their signals, waits and barriers, and play them through.
+
+A wait that would never end is then an error at once. A signal that nothing waits for gets a wait at the schedule's
+end, or a later schedule would take it and go on too early.
+"""
+
+import json
+import linecache
+import sys
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..ranks import RankError
+from ..ranks.control import RollCall
+from ..ranks.devices import say
+from . import steps
+from .streams import _STREAM_NAMES, Device
+
+_MOST_LINES = 4  # of an error's stuck streams
+
+
+class Sync(NamedTuple):
+    """A step that orders others."""
+
+    kind: str
+    stream: int
+    peer: int  # of a signal or a wait
+    other: int  # the stream that a wait or an `after` names
+    file: str
+    line: int
+
+
+Flag = tuple[int, int, int]  # the sender, its stream, and the receiver
+
+
+def note(syncs: list[Sync], stream: int, op: steps.Op) -> None:
+    """Add `op`, with the schedule's line that enqueued it, if it orders anything."""
+    if isinstance(op, steps.Signal | steps.Wait | steps.Barrier | steps.After):
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("minitp.p2p.streams", "minitp.p2p.c")):
+            frame = frame.f_back
+        details = getattr(op, "peer", -1), getattr(op, "stream", -1), frame.f_code.co_filename, frame.f_lineno
+        syncs.append(Sync(type(op).__name__, stream, *details))
+
+
+def pair_up(roll_call: RollCall, call: str, dev: Device, syncs: list[Sync]) -> None:
+    """Every rank calls this, once `dev` holds the whole schedule. `call` must be the same on all of them."""
+    deadlock, surplus = _play(tuple(roll_call.share(call, json.dumps(syncs))))
+    if deadlock:
+        raise RankError(f"{call} would never end, so it was not run.\n{deadlock}")
+    streams = [dev.main, *dev._compute, dev.copier]
+    for (sender, stream, receiver), count in surplus.items():
+        for _ in range(count * (receiver == dev.rank)):
+            dev.main.wait(sender, streams[stream])
+    if surplus and dev.rank == 0:
+        sender, stream, receiver = next(iter(surplus))
+        say(
+            f"in {call}, rank {receiver} does not wait for a signal from `{_STREAM_NAMES[stream]}` of rank {sender}, "
+            "so the result may be wrong. Every signal needs exactly one wait."
+        )
+
+
+@lru_cache(maxsize=32)
+def _play(texts: tuple[str, ...]) -> tuple[str, dict[Flag, int]]:
+    """From each rank's steps as JSON: who waits for whom for ever, if any does, and the signals that are left over."""
+    ranks = [[Sync(*fields) for fields in json.loads(text)] for text in texts]
+    sent, awaited = Counter[Flag](), Counter[Flag]()
+    # For each (rank, stream): its steps, each with how many signals, barriers or steps it needs to have happened.
+    queues: dict[tuple[int, int], list[tuple[Sync, int]]] = {}
+    for rank, syncs in enumerate(ranks):
+        queues |= {(rank, stream): [] for stream in range(len(_STREAM_NAMES))}
+        for sync in syncs:
+            needed = len(queues[rank, sync.other]) if sync.kind == "After" else 0
+            if sync.kind == "Signal":
+                sent[rank, sync.stream, sync.peer] += 1
+            elif sync.kind == "Wait":
+                awaited[sync.peer, sync.other, rank] += 1
+                needed = awaited[sync.peer, sync.other, rank]
+            queues[rank, sync.stream].append((sync, needed))
+
+    done, signals, barriers = Counter[tuple[int, int]](), Counter[Flag](), Counter[tuple[int, int]]()
+
+    def head(rank: int, stream: int) -> tuple[Sync, int] | None:
+        return queues[rank, stream][done[rank, stream]] if done[rank, stream] < len(queues[rank, stream]) else None
+
+    def holds_up(rank: int, sync: Sync, needed: int) -> int | None:
+        """The rank that this step is waiting for."""
+        if sync.kind == "Wait" and signals[sync.peer, sync.other, rank] < needed:
+            return sync.peer
+        if sync.kind == "After" and done[rank, sync.other] < needed:
+            return rank
+        for peer in range(len(ranks) * (sync.kind == "Barrier")):
+            is_at_one = (theirs := head(peer, sync.stream)) is not None and theirs[0].kind == "Barrier"
+            if barriers[peer, sync.stream] + is_at_one <= barriers[rank, sync.stream]:
+                return peer
+        return None
+
+    before = -1
+    while done.total() > before:
+        before = done.total()
+        for rank, stream in queues:
+            while (step := head(rank, stream)) and holds_up(rank, *step) is None:
+                done[rank, stream] += 1
+                signals[rank, stream, step[0].peer] += step[0].kind == "Signal"
+                barriers[rank, stream] += step[0].kind == "Barrier"
+
+    stuck = [(rank, step) for rank, stream in queues if (step := head(rank, stream)) and step[0].kind != "After"]
+    stuck.sort(key=lambda pair: pair[1][0].kind == "Barrier")  # those often wait only because of another stream
+    lines = [_describe(rank, step[0], holds_up(rank, *step)) for rank, step in stuck[:_MOST_LINES]]
+    return "\n".join([*lines, _advice(sent, awaited, ranks)]) if stuck else "", sent - awaited
+
+
+def _describe(rank: int, sync: Sync, peer: int | None) -> str:
+    what = f"a signal from `{_STREAM_NAMES[sync.other]}` of rank {peer}" if sync.kind == "Wait" else ""
+    code = linecache.getline(sync.file, sync.line).partition("  #")[0].strip()
+    return (
+        f"  `{_STREAM_NAMES[sync.stream]}` of rank {rank} waits for {what or f'rank {peer} at a barrier'}\n"
+        f'    File "{sync.file}", line {sync.line}: {code}'
+    )
+
+
+def _advice(sent: Counter[Flag], awaited: Counter[Flag], ranks: list[list[Sync]]) -> str:
+    for flag in awaited - sent:
+        (sender, stream, receiver), signals = flag, f"{awaited[flag]} signal{'s' * (awaited[flag] > 1)}"
+        return (
+            f"Rank {receiver} waits for {signals} from `{_STREAM_NAMES[stream]}` of rank {sender}, which sends it "
+            f"{sent[flag] or 'none'}. Add the signal, or name the stream that sends it."
+        )
+    barriers = [Counter(sync.stream for sync in syncs if sync.kind == "Barrier") for syncs in ranks]
+    if any(counts != barriers[0] for counts in barriers):
+        return "Every rank needs the same number of barriers on each stream."
+    return "They wait for each other in a circle. Let each signal or barrier come before the wait that holds it up."

@@ -1,0 +1,117 @@
+"""Profile a function on every rank.
+
+torch.profiler sees allocations, the operators of the calling thread, and all that a GPU does. It cannot see a CPU
+rank's copier, the paced link or a wait for a peer, so the group notes those itself. A marker puts both on one clock.
+"""
+
+import os
+import pickle
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+from ..ranks import Group, Ranks
+from ..ranks.devices import describe_hardware
+from ..ranks.monitor import Span
+from .cpu_spans import cpu_spans
+from .gpu_spans import device_events, gpu_spans, launches, mark_lanes, warm_up
+from .trace import RankSummary, Trace, kind_of_number
+
+_MARKER = "minitp clock"
+
+
+def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warmup: int = 1, **kwargs: Any) -> Trace:
+    """Profile `fn(group, *args, **kwargs)` on all ranks, after `warmup` calls that are not recorded.
+
+    `where` is what `minitp.launch` returned. To leave set-up out of the profile, or under torchrun, call this on
+    every rank with its group instead; each then gets the whole trace.
+    """
+    if not isinstance(where, Ranks | Group):
+        raise TypeError(f"profile takes launched ranks or a group, and then a function; not a {type(where).__name__}.")
+    if isinstance(where, Ranks):
+        return where.run(profile, fn, *args, warmup=warmup, **kwargs)[0]
+    if where._ledger.spans is not None:
+        raise RuntimeError("this group is being profiled already.")
+    for _ in range(warmup):
+        fn(where, *args, **kwargs)
+    began, spans, summary = _record(where, lambda: fn(where, *args, **kwargs))
+    return _merge(where, began, spans, summary)
+
+
+def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span], RankSummary]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop on standard error
+    noted: list[Span] = []
+    ledger = group._ledger
+    group._settle()
+    device = "cuda" if group._on_gpu else None
+    with profiler.profile(use_device=device, profile_memory=True, use_kineto=True) as recording:
+        if group._on_gpu:
+            warm_up(group)
+            launched_before = launches(group)
+        group._agree("profile")  # start together: the profiler takes each rank a different time to start
+        for _ in range(2):  # the first marker is slow
+            with profiler.record_function(_MARKER):
+                began = time.monotonic()
+        ledger.spans, ledger.symmetric_bytes, ledger.unseen_frees = noted, 0, []
+        try:
+            with group.count() as traffic:
+                call()
+            group._settle()
+        finally:
+            ledger.spans = None
+        ended = time.monotonic()
+        lanes = mark_lanes(group) if group._on_gpu else []
+
+    assert recording.kineto_results is not None
+    events = sorted(recording.kineto_results.events(), key=lambda event: (event.start_ns(), -event.duration_ns()))
+    marker = [event for event in events if event.name() == _MARKER][-1]
+    origin = marker.start_ns() + marker.duration_ns() // 2
+
+    def when(event: Any) -> float:
+        return began + (event.start_ns() - origin) / 1e9
+
+    if group._on_gpu:
+        spans = gpu_spans(group.rank, device_events(events, when), lanes, launches(group) - launched_before)
+        spans += [span for span in noted if span.activity == "transfer" and group._via_host]  # the GPU sees no gloo
+    else:
+        on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())
+        spans = cpu_spans(group.rank, on_this_thread, when, noted)
+    memory = (e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == group.device.type)
+    changes = [(when(event), event.nbytes()) for event in memory]
+    changes += [(moment, -nbytes) for moment, nbytes in ledger.unseen_frees if not group._on_gpu]
+    peak = max(accumulate((nbytes for _, nbytes in sorted(changes)), initial=0))
+    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, ledger.symmetric_bytes)
+    return began, _one_at_a_time(spans), summary
+
+
+def _one_at_a_time(spans: list[Span]) -> list[Span]:
+    """Trim overlaps within a lane. They come from the two clocks, and from unpaced sends that share the link."""
+    reached: dict[str, float] = {}
+    trimmed = []
+    for span in sorted(spans, key=lambda span: span.start):
+        start = max(span.start, reached.get(span.lane, span.start))
+        reached[span.lane] = max(start, span.end)
+        trimmed.append(replace(span, start=start, end=reached[span.lane]))
+    return trimmed
+
+
+def _merge(group: Group, began: float, spans: list[Span], summary: RankSummary) -> Trace:
+    mine = torch.frombuffer(bytearray(pickle.dumps((began, spans, summary))), dtype=torch.uint8).to(group.device)
+    bandwidth, group.link_bandwidth = group.link_bandwidth, None  # the trace itself is no part of the experiment
+    try:
+        records = [pickle.loads(piece.cpu().numpy().tobytes()) for piece in group._all_gather_uneven(mine, 0)]
+    finally:
+        group.link_bandwidth = bandwidth
+
+    first = min(began for began, _, _ in records)
+    merged, summaries = [], []
+    for began, spans, summary in records:
+        zero = first if group._roll_call.mesh is not None else began  # hosts do not share a clock
+        merged += [replace(span, start=max(0.0, span.start - zero), end=max(0.0, span.end - zero)) for span in spans]
+        summaries.append(replace(summary, end=began - zero + summary.end))
+    return Trace(merged, summaries, kind_of_number(bandwidth), describe_hardware(group), bandwidth)

@@ -1,0 +1,109 @@
+"""The program that each launched rank runs: wait for a function, call it, reply."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from .channel import Channel
+from .errors import PeerLost, RankError, TimedOut
+from .group import Group
+from .messages import Accepted, Connect, Leave, Reply, Run
+from .pickling import pack_result, unpack_call
+from .rendezvous import Meeting, stop_backend
+from .tracebacks import adopt_cell_sources, format_error
+from .user_code import EditWatcher
+
+
+def main(descriptor: int, parent: int, folder: str) -> NoReturn:
+    threading.Thread(target=_outlive_nobody, args=(parent, folder), daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    channel, edits = Channel(socket.socket(fileno=descriptor)), EditWatcher()
+    with suppress(ConnectionError):
+        channel.send(Reply())  # the imports are done
+        while True:
+            request = channel.receive()
+            channel.send(Accepted())
+            if isinstance(request, Connect):
+                meeting = _meet(request)
+                try:
+                    group, is_first_run = meeting.start_group(on_gpus=request.device == "cuda"), True
+                    channel.send(Reply(faulty_link=meeting.faulty_link))
+                except RankError as error:
+                    channel.send(Reply(error=str(error), faulty_link=meeting.faulty_link))
+            elif isinstance(request, Leave):
+                _leave(group, is_first_run)
+                channel.send(Reply())
+            else:
+                channel.send(_run(request, group, is_first_run, edits))
+                is_first_run = False
+    _vanish(folder)
+
+
+def _meet(request: Connect) -> Meeting:
+    stop_backend()
+    torch.set_num_threads(request.threads)
+    store = dist.FileStore(request.store_path, request.size)
+    meeting = Meeting(lambda _: store, request.rank, request.size, request.rank, request.timeout)
+    meeting.faulty_link = request.faulty_link
+    return meeting
+
+
+def _leave(group: Group, is_first_run: bool) -> None:
+    """Unmap GPU memory before its owner frees it. CPU ranks hold nothing that needs an order."""
+    if group._on_gpu:
+        if not is_first_run:
+            group._roll_call.sign_on()
+        if group._executor is not None:
+            group._executor.close()
+        stop_backend()
+
+
+def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> Reply:
+    roll_call = group._roll_call
+    try:
+        if not is_first_run:
+            roll_call.sign_on()
+        os.chdir(request.folder)
+        sys.path[:] = request.import_path
+        adopt_cell_sources(request.cell_sources)
+        edits.forget_if_edited()
+        group.link_bandwidth = request.link_bandwidth
+        fn, args, kwargs = unpack_call(request.call)
+        result = fn(group, *args, **kwargs)
+        if roll_call.in_step:
+            roll_call.sign_off()
+            group._settle()  # so that a fault on the GPU is this run's error, and not the next one's
+        return Reply(pack_result(result), in_step=roll_call.in_step)
+    except BaseException as error:
+        roll_call.give_up()
+        text = format_error(error, request.full_traceback)
+        if group._executor is not None and (cause := group._executor.failure()):
+            text += f"The cause: {cause}"  # CUDA itself says only "unspecified launch failure"
+        knock_on, timed_out = isinstance(error, PeerLost), isinstance(error, TimedOut)
+        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, faulty_link=group._faulty_link, in_step=False)
+    finally:
+        edits.note_imports()
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def _outlive_nobody(parent: int, folder: str) -> None:
+    """A killed notebook kernel cannot stop its ranks, so each watches for that itself."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    _vanish(folder)
+
+
+def _vanish(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # this rank leads its own process group: itself and what it started
+    os._exit(1)

@@ -1,13 +1,16 @@
 """Stages and a group that exist only to be compared with."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from ..ranks import Group
+from ..ranks.control import Control
+from ..ranks.monitor import Monitor
+from ..ranks.transport import Transport
 from ..stages.async_tp import Async
 from ..stages.sequence import Sequence
 
@@ -15,7 +18,7 @@ from ..stages.sequence import Sequence
 class BlockingP2P(Async):
     """`async`'s transport without its overlap: the whole transfer, and the whole matmul, one after the other."""
 
-    def _wish(self, moved: Tensor, weights: list[Tensor]) -> int:
+    def preferred_chunks(self, moved: Tensor, weights: list[Tensor]) -> int:
         return 0
 
 
@@ -44,30 +47,33 @@ class Stopwatch(Sequence):
         self._seconds += time.perf_counter() - start
 
 
-class SilentGroup(Group):
+class _NoTransfers(Transport):
+    def __init__(self, like: Group) -> None:
+        super().__init__(like.rank, like.size, like.device)
+        self._gathered: dict[object, Tensor] = {}
+
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        if (key := (x.shape, x.dtype, dim)) not in self._gathered:  # made once, so that not even a local copy is timed
+            self._gathered[key] = torch.cat([x] * self.size, dim)
+        return self._gathered[key].detach()
+
+    def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        return x.chunk(self.size, dim)[self.rank]
+
+    def all_reduce(self, x: Tensor, op: str) -> Tensor:
+        return x
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        return x
+
+    def shift(self, x: Tensor, by: int) -> Callable[[], Tensor]:
+        return x.detach
+
+
+def without_transfers(like: Group) -> Group:
     """The same rank of as many ranks, but its collectives take no time and give meaningless values.
 
     `sequence` on this group is the floor: the same matmuls, and no communication.
     """
-
-    def __init__(self, like: Group) -> None:
-        super().__init__(None, like.device, timeout=1)
-        self.rank, self.size = like.rank, like.size
-        self._gathered: dict[torch.Size, Tensor] = {}
-
-    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
-        if x.shape not in self._gathered:  # made once, so that not even a local copy is timed
-            self._gathered[x.shape] = torch.cat([x.detach()] * self.size, dim)
-        return self._gathered[x.shape].detach()
-
-    def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
-        return x.detach().chunk(self.size, dim)[self.rank]
-
-    def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        return x.detach()
-
-    def _all_gather_uneven(self, x: Tensor, dim: int) -> list[Tensor]:
-        return [x.detach()] * self.size
-
-    def _agree(self, call: str, vote: int = 0) -> list[int]:
-        return [vote] * self.size
+    monitor = Monitor(like.rank, timeout=1)
+    return Group.from_parts(_NoTransfers(like), Control(like.size, None, monitor, timeout=1), monitor)

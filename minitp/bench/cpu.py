@@ -7,7 +7,7 @@ from ..profiling.profiler import profile
 from ..ranks import Group
 from ..stages import STAGES
 from . import workloads
-from .baselines import SilentGroup, Stopwatch
+from .baselines import Stopwatch, without_transfers
 from .timing import BLOCKING, P2P_BLOCKING, PEER, Case, Record, Variants, compare, path_of
 
 _SEQ, _BATCH = 256, 4
@@ -72,7 +72,7 @@ def _paced_model(
     group: Group, share: float, name: workloads.Pass, stages: tuple[str, ...], transfer_ratio: float, seconds: float
 ) -> Record:
     """All transfers together take `transfer_ratio` times as long as the projections of the forward pass."""
-    floor = Stopwatch(SilentGroup(group))
+    floor = Stopwatch(without_transfers(group))
     variants = workloads.model(group, name, stages, _BATCH, _SEQ, floor)
     record = compare(group, variants, transfer_ratio, share * seconds, part=floor.lap)
     return record | {"notes": [path_of(record)]}

@@ -74,7 +74,7 @@ class PeerLlama(nn.Module):
 
     def __init__(self, like: Llama, group: Group) -> None:
         super().__init__()
-        config, weights = like._config, full_state_dict(like)
+        config, weights = like.config, full_state_dict(like)
         self.frequencies = config.rope_frequencies()
         self.embed_tokens = nn.Embedding(config.vocab, config.dim)
         self.layers = nn.ModuleList(_Block(config) for _ in config.windows)

@@ -11,7 +11,7 @@ from ..p2p.cuda.one_gemm import gather_and_multiply_in_one_gemm
 from ..p2p.runtime import why_unavailable
 from ..ranks import Group
 from ..ranks.devices import half_dtype
-from ..ranks.group import _all_gather, _reduce_scatter
+from ..ranks.distributed import all_gather_single, reduce_scatter_single
 from ..stages import all_gather_matmul, matmul_reduce_scatter
 from ..stages.ring import Ring
 from .baselines import BlockingP2P
@@ -78,7 +78,7 @@ def measure_op(group: Group, share: float, op: str, shape: tuple[int, int, int],
 def _gathers(group: Group, shard: Tensor, weight: Tensor) -> Ways:
     def nccl() -> Tensor:
         gathered = shard.new_empty(group.size * len(shard), shard.shape[1])
-        _all_gather(gathered, shard, group=group.process_group)
+        all_gather_single(gathered, shard, group=group.process_group)
         return gathered @ weight
 
     return {
@@ -94,7 +94,7 @@ def _gathers(group: Group, shard: Tensor, weight: Tensor) -> Ways:
 def _scatters(group: Group, x: Tensor, weight: Tensor) -> Ways:
     def nccl() -> Tensor:
         out = x.new_empty(len(x) // group.size, weight.shape[1])
-        _reduce_scatter(out, x @ weight, group=group.process_group)
+        reduce_scatter_single(out, x @ weight, group=group.process_group)
         return out
 
     return {
@@ -109,7 +109,7 @@ def _scatters(group: Group, x: Tensor, weight: Tensor) -> Ways:
 def _no_atomics(group: Group) -> str:
     gpu = cuda_executor(group, "the benchmark").gpu
     has_them = all(gpu.has_atomics_with(peer) for peer in range(group.size) if peer != group.rank)
-    everywhere = all(group._agree("the check for atomics", vote=int(has_them)))
+    everywhere = all(group.control.agree("the check for atomics", vote=int(has_them)))
     return "" if everywhere else "its barrier needs atomics between GPUs, and would hang without them"
 
 
@@ -125,9 +125,9 @@ def _trouble(group: Group, name: str, way: Callable[[], Tensor], expected: Tenso
     try:
         found, trouble = way(), ""
     except Exception as error:
-        if name not in (PYTORCH, FLAG_GEMM) or not group._roll_call.in_step:
+        if name not in (PYTORCH, FLAG_GEMM) or not group.control.in_step:
             raise
         trouble = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
     if not trouble and not (found.float() - expected.float()).abs().max() <= 0.03 * expected.float().abs().max():
         raise RuntimeError(f"{name} and {NCCL} give different results, so their times cannot be compared.")
-    return max(group._share(f"the trial of {name}", trouble))
+    return max(group.control.share(f"the trial of {name}", trouble))

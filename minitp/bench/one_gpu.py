@@ -39,15 +39,15 @@ class _PeersOnTheHost(CudaDevice):
     """Rank 0 of 8, whose peers' memory is one pinned buffer. They are always ready, so no barrier is needed."""
 
     def __init__(self, executor: CudaExecutor, pinned: int, keep: tuple[type, ...]) -> None:
-        super().__init__(0, _PRETENDED_RANKS, executor.gpu, executor.workspace, executor._flags)
+        super().__init__(0, _PRETENDED_RANKS, executor.gpu, executor.workspace, executor.flags)
         self._pinned, self._keep = pinned, keep
 
-    def _enqueue(self, stream: int, op: steps.Op) -> None:
+    def enqueue(self, stream: int, op: steps.Op) -> None:
         if isinstance(op, steps.Pull) and steps.Pull in self._keep:
             source = self._pinned + int(op.like.storage_offset()) * op.like.itemsize
-            self._steps.append((stream, Transfer(op.out, source, op.peer)))
+            self.collected.append((stream, Transfer(op.out, source, op.peer)))
         elif isinstance(op, (steps.After, *self._keep)):
-            super()._enqueue(stream, op)
+            super().enqueue(stream, op)
 
 
 def pulls_from_host(group: Group, share: float, shape: Shape) -> Record:

@@ -29,19 +29,25 @@ class Case:
 
 
 def interleave(
-    group: Group, variants: Variants, seconds: float, after_first: Callable[[list[float]], None] | None = None
+    group: Group,
+    variants: Variants,
+    seconds: float = 0.0,
+    after_first: Callable[[list[float]], None] | None = None,
+    rounds: int = _FEWEST_ROUNDS,
 ) -> dict[str, list[float]]:
-    """Run the variants in turn, round after round, for about `seconds`. Every rank gets the same samples."""
+    """Run the variants in turn, for about `seconds` and at least `rounds` times. Every rank gets the same samples."""
     samples: dict[str, list[float]] = {name: [] for name in variants}
+    if not variants:
+        return samples
     first, *others = variants
     order = random.Random(0)  # the same on every rank
-    while len(samples[first]) < _FEWEST_ROUNDS or _calls(group) * sum(map(sum, samples.values())) < seconds:
-        samples[first].append(slowest_rank(group, variants[first]))
+    while len(samples[first]) < rounds or _calls(group) * sum(map(sum, samples.values())) < seconds:
+        samples[first].append(_slowest_rank(group, variants[first]))
         if after_first is not None:
             after_first(samples[first])
         order.shuffle(others)  # what ran just before leaves the caches warm or cold
         for name in others:
-            samples[name].append(slowest_rank(group, variants[name]))
+            samples[name].append(_slowest_rank(group, variants[name]))
     return samples
 
 
@@ -77,7 +83,7 @@ def compare(
             counted(name)
         if part is not None:
             part()
-        moved = max(group._agree("the benchmark", vote=traffic[blocking].bytes))
+        moved = max(group.control.agree("the benchmark", vote=traffic[blocking].bytes))
         samples = interleave(group, {name: partial(counted, name) for name in variants}, seconds, pace)
     finally:
         group.link_bandwidth = original
@@ -121,13 +127,13 @@ def path_of(record: Record) -> str:
 def host_bound(group: Group, variants: Variants, record: Record) -> list[str]:
     """Adds each variant's `host_ms`, the time to enqueue it. Returns a note if that is what was measured."""
     for name, call in variants.items():
-        group._settle()
-        group._agree("the start of a timing")
+        group.transport.synchronize()
+        group.control.agree("the start of a timing")
         start = time.perf_counter()
         for _ in range(_calls(group)):
             call()
         record["results"][name]["host_ms"] = 1e3 * (time.perf_counter() - start) / _calls(group)
-    group._settle()
+    group.transport.synchronize()
     names = [name for name, result in record["results"].items() if result["host_ms"] > 0.8 * result["median_ms"]]
     return [f"These times are the host's launches, and not the GPU's work: {'; '.join(names)}."] if names else []
 
@@ -136,20 +142,20 @@ def verdict(figure: float, target: float) -> str:
     return f"{figure:.2f}, against a target of {target:.2f}: {'met' if figure >= target else 'missed'}"
 
 
-def slowest_rank(group: Group, call: Callable[[], object]) -> float:
+def _slowest_rank(group: Group, call: Callable[[], object]) -> float:
     """The seconds that the call takes, when all ranks start it together."""
-    group._settle()
-    group._agree("the start of a timing")
+    group.transport.synchronize()
+    group.control.agree("the start of a timing")
     start = time.perf_counter()
     for _ in range(_calls(group)):
         call()
-    group._settle()
+    group.transport.synchronize()
     return _longest(group, time.perf_counter() - start) / _calls(group)
 
 
 def _longest(group: Group, seconds: float) -> float:
-    return max(group._agree("the end of a timing", vote=round(1e9 * seconds))) / 1e9
+    return max(group.control.agree("the end of a timing", vote=round(1e9 * seconds))) / 1e9
 
 
 def _calls(group: Group) -> int:
-    return _GPU_CALLS if group._on_gpu else 1
+    return _GPU_CALLS if group.transport.on_gpu else 1

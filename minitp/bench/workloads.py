@@ -12,7 +12,7 @@ from ..model import load_model
 from ..ranks import Group
 from ..stages import Stage, all_gather_matmul, matmul_reduce_scatter, sequence
 from ..stages.ring import Ring
-from .baselines import BlockingP2P, SilentGroup
+from .baselines import BlockingP2P, without_transfers
 from .timing import BLOCKING, FLOOR, P2P_BLOCKING, PEER, Variants
 
 WIDTH = 1024
@@ -54,7 +54,11 @@ def mlp(group: Group, tokens: int, dim: int, hidden: int) -> Variants:
 
         return partial(both_passes, forward, weights)
 
-    floor, blocking, peer = sequence.Sequence(SilentGroup(group)), sequence.Sequence(group), peer_mlp(wholes, group)
+    floor, blocking, peer = (
+        sequence.Sequence(without_transfers(group)),
+        sequence.Sequence(group),
+        peer_mlp(wholes, group),
+    )
     return {
         FLOOR: ours(floor.column, floor.row),
         PEER: lambda: arrived(both_passes(peer, list(peer.parameters()))),
@@ -67,12 +71,12 @@ def model(
     group: Group, name: Pass, stages: Sequence[str], batch: int, seq: int, floor: Stage | None = None
 ) -> Variants:
     """Each variant returns the loss. The peer is left out where it cannot split the heads."""
-    floor = floor or sequence.Sequence(SilentGroup(group))
+    floor = floor or sequence.Sequence(without_transfers(group))
     variants = {FLOOR: _ours(floor.group, floor, name, batch, seq)}
     for stage in stages:
         if stage != PEER:
             variants[stage] = _ours(group, BlockingP2P(group) if stage == P2P_BLOCKING else stage, name, batch, seq)
-        elif (like := load_model("builtin", group, "sequence"))._config.kv_heads % group.size == 0:
+        elif (like := load_model("builtin", group, "sequence")).config.kv_heads % group.size == 0:
             from .dtensor import PeerLlama
 
             peer = PeerLlama(like, group)

@@ -17,13 +17,13 @@ TOO_BUSY = "\nThis machine is too busy to trust these times: {}."
 
 def core_share(group: Group) -> float:
     """Keep all ranks' threads busy for a moment. Returns the smallest share of a core that one of them got."""
-    if group._on_gpu:
+    if group.transport.on_gpu:
         return 1.0
     threads = torch.get_num_threads()
-    group._agree("the start of the probe for other programs")
+    group.control.agree("the start of the probe for other programs")
     with ThreadPoolExecutor(threads) as pool:
         share = min(pool.map(_spin, [bytes(2**18)] * threads))
-    return min(group._agree("the end of the probe for other programs", vote=round(1000 * share))) / 1000
+    return min(group.control.agree("the end of the probe for other programs", vote=round(1000 * share))) / 1000
 
 
 def busy_note(group: Group, shares: list[float]) -> str:

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from .. import profiling
-from ..bench.baselines import SilentGroup
-from ..bench.timing import FLOOR, Variants, slowest_rank
+from ..bench.baselines import without_transfers
+from ..bench.timing import FLOOR, Variants, interleave
 from ..model import full_gradients, load_model
 from ..profiling import Trace
 from ..profiling.tables import format_table, noisy
 from ..profiling.trace import kind_of_number, label_of
 from ..ranks import Group, Ranks
 from ..ranks.link import check_positive
-from ..stages import STAGES, Stage, _resolve
+from ..stages import STAGES, Stage, resolve_stage
 from ..stages.sequence import Sequence
 from .busy import TOO_BUSY, busy_note, core_share
 from .setup import Size, describe_load
@@ -33,9 +33,8 @@ def seconds(
     group: Group, calls: Iterable[Callable[[], object]], pick: Callable[[Iterable[float]], float] = median
 ) -> list[float]:
     """On every rank: the time that the slowest rank takes for each call. They take turns, after a warm-up."""
-    calls = list(calls)
-    rounds = [[slowest_rank(group, call) for call in calls] for _ in range(2 * _ROUNDS)]
-    return [pick(times[1:]) for times in zip(*rounds, strict=True)]
+    samples = interleave(group, {str(place): call for place, call in enumerate(calls)}, rounds=2 * _ROUNDS)
+    return [pick(times[1:]) for times in samples.values()]
 
 
 def profile(ranks: Ranks, cases: Mapping[str, Prepare], pace: tuple[str, float] | None = None) -> dict[str, Trace]:
@@ -119,8 +118,8 @@ def scoreboard(ranks: Ranks, size: Size, yours: Mapping[str, MakeStage]) -> dict
     if not yours or not set(yours) <= set(STAGES):
         raise ValueError(f"name your stage as one of {', '.join(STAGES)}, as in {{'naive': MyNaive}}.")
     earlier = STAGES[: max(map(STAGES.index, yours)) + 1]
-    stages: dict[str, MakeStage] = {name: yours.get(name) or partial(_resolve, name) for name in earlier}
-    stages[FLOOR] = lambda group: Sequence(SilentGroup(group))
+    stages: dict[str, MakeStage] = {name: yours.get(name) or partial(resolve_stage, name) for name in earlier}
+    stages[FLOOR] = lambda group: Sequence(without_transfers(group))
     traces = profile(ranks, {name: partial(_sub_block, size=size, make_stage=stage) for name, stage in stages.items()})
     rows = [
         [
@@ -131,7 +130,7 @@ def scoreboard(ranks: Ranks, size: Size, yours: Mapping[str, MakeStage]) -> dict
         for name, trace in traces.items()
     ]
     print(format_table(["forward + backward", "time", "exposed comm.", "received"], rows))
-    print(f"A is one [tokens, dim] activation.\n{traces[FLOOR]._label()}")
+    print(f"A is one [tokens, dim] activation.\n{traces[FLOOR].label()}")
     return traces
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bench.timing import slowest_rank
+from ..bench.timing import interleave
 from ..p2p.runtime import why_unavailable
 from ..ranks import Group, RankError, Ranks
 from ..ranks.devices import automatic_choice, choose_device, describe_hardware, half_dtype
@@ -102,7 +102,7 @@ def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
         return _replace("start", count, device), why
     try:
         pool = _replace("start", count, device)
-        no_p2p = pool.run(why_unavailable)[0]
+        no_p2p, is_faulty = pool.run(lambda group: (why_unavailable(group), bool(group.transport.faulty_link)))[0]
     except RankError as error:
         if not is_free:
             raise
@@ -111,7 +111,7 @@ def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
     if no_p2p and needs_p2p and is_free:
         return _replace("start", count, "cpu"), f"this lesson needs P2P between the GPUs, but {no_p2p}"
     if no_p2p:
-        why += f"; NCCL only{', through host memory' * bool(pool._faulty_link)}, since {no_p2p}"
+        why += f"; NCCL only{', through host memory' * is_faulty}, since {no_p2p}"
     if (most := max(each for each in map(int, _RANK_COUNTS) if each <= max(gpus, count))) > count:
         why += f"; ranks={most} would use more of them"
     return pool, why
@@ -123,16 +123,18 @@ def _replace(maker: str, count: int, device: str) -> Ranks:
     with redirect_stdout(quiet), redirect_stderr(quiet):
         chosen = choose_device(count, device, None, timeout=60)
     if maker in _latest:
-        _latest.pop(maker)._give_way()
+        _latest.pop(maker).give_way()
     with redirect_stdout(quiet), redirect_stderr(quiet):
         _latest[maker] = LessonRanks(count, chosen)
     return _latest[maker]
 
 
 def _size_for(group: Group) -> Size:
-    if not group._on_gpu:
+    if not group.transport.on_gpu:
         return _ON_CPUS
-    memory = min(group._agree("the choice of sizes", torch.cuda.get_device_properties(group.device).total_memory))
+    memory = min(
+        group.control.agree("the choice of sizes", torch.cuda.get_device_properties(group.device).total_memory)
+    )
     halvings = sum(memory < _GPU_BYTES >> each for each in range(3))
     return replace(_ON_GPUS, tokens=_ON_GPUS.tokens >> halvings, dtype=half_dtype(group))
 
@@ -140,7 +142,7 @@ def _size_for(group: Group) -> Size:
 def _size_up(group: Group) -> tuple[Size, float, str]:
     size = _size_for(group)
     x, up = size.random(group, size.tokens, size.dim), size.random(group, size.dim, size.hidden // group.size)
-    fastest = min(slowest_rank(group, lambda: x @ up @ up.T) for _ in range(15))  # a new process starts slowly
+    fastest = min(interleave(group, {"mlp": lambda: x @ up @ up.T}, rounds=15)["mlp"])  # a new process starts slowly
     return size, fastest, describe_load(group)
 
 

@@ -23,7 +23,7 @@ def gemm_beside_wait(group: Group, scale: int) -> str:
     out = x @ x  # loading its kernel later would wait for the waiting one
 
     def milliseconds(beside_wait: bool) -> float:
-        group._settle()
+        group.transport.synchronize()
         open_gate = close_gate(group, stream=3) if beside_wait else lambda: None
         start = time.perf_counter()
         for _ in range(_GEMMS):

@@ -84,7 +84,7 @@ def no_host_sync(group: Group, scale: int) -> None:
     """Both ops return, forward and backward, while the GPU cannot move."""
     mlp = _Mlp(group, 0, 8 * scale, 8 * scale, torch.float32, 2)
     mlp.run()  # the first call loads kernels, makes the workspace and fills torch's allocator, and may wait for that
-    group._settle()
+    group.transport.synchronize()
     open_gate = close_gate(group)
     found = mlp.run()
     open_gate()
@@ -130,12 +130,11 @@ def profiler(group: Group, scale: int) -> None:
 
 def time_out(group: Group, seconds: float) -> None:
     """Rank 1's GPU stops. This must raise an error that names it. The processes cannot use CUDA afterwards."""
-    executor = cuda_executor(group, "this check")
-    executor.watch.timeout, executor._flags._team.timeout_ns = seconds, round(seconds * 1e9)
+    cuda_executor(group, "this check").set_timeout(seconds)
     if group.rank == 1:
         _stall(group, 5 * seconds)
     p2p.run(group, lambda dev: dev.main.barrier())
-    group._settle()
+    group.transport.synchronize()
 
 
 CHECKS = (copy_and_reduce, collectives, fused_ops, reuse, no_host_sync, model, flag_gemm, profiler)

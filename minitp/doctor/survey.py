@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import __version__, p2p
-from ..bench.timing import slowest_rank
+from ..bench.timing import interleave
 from ..p2p.cpu.workspace import free_memory
 from ..p2p.cuda.host.runner import compiler
 from ..p2p.cuda.nvrtc import nvrtc
@@ -63,7 +63,7 @@ def measure_link(group: Group, nbytes: int) -> dict[str, Any]:
     speeds: list[list[float | None]] = [[None] * group.size for _ in range(group.size)]
     for step in range(1, group.size):
         peer = (group.rank + step) % group.size
-        seconds = median(slowest_rank(group, partial(p2p.run, group, pull, peer)) for _ in range(5))
+        seconds = median(interleave(group, {"pull": partial(p2p.run, group, pull, peer)}, rounds=5)["pull"])
         for rank in range(group.size):
             speeds[rank][(rank + step) % group.size] = nbytes / seconds
     return found | {"bytes_per_second": speeds}

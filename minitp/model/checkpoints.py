@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..ranks import Group
 from ..ranks.devices import half_dtype, say
-from ..stages import Stage, _resolve
+from ..stages import Stage, resolve_stage
 from ..stages.megatron import Megatron
 from ..stages.ops import DTYPES
 from . import builtin
@@ -48,7 +48,9 @@ def load_model(
 
 
 def model_from(files: Files | None, group: Group, stage: str | Stage, dtype: torch.dtype | None) -> Llama:
-    model = Llama(read_config(files), _resolve(stage, group))  # before any weights are fetched: it refuses some splits
+    model = Llama(
+        read_config(files), resolve_stage(stage, group)
+    )  # before any weights are fetched: it refuses some splits
     if files is None:
         slices = ((shard, builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
         return _fill(model, slices, dtype or torch.float32)
@@ -56,8 +58,8 @@ def model_from(files: Files | None, group: Group, stage: str | Stage, dtype: tor
     model._files = files
     with ExitStack() as open_files:
         stored = _open_weights(files, model, open_files)
-        dtype = dtype or _native(model._config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
-        return _fill(model, ((shard, _read(stored[shard.name], shard)) for shard in shards(model)), dtype)
+        dtype = dtype or _native(model.config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
+        return _fill(model, ((shard, read_shard(stored[shard.name], shard)) for shard in shards(model)), dtype)
 
 
 def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
@@ -139,7 +141,7 @@ def _fill(model: Llama, slices: Iterator[tuple[Shard, Tensor]], dtype: torch.dty
     return model
 
 
-def _read(stored: Any, shard: Shard) -> Tensor:
+def read_shard(stored: Any, shard: Shard) -> Tensor:
     return stored[shard.index] if shard.parameter.numel() else torch.empty(shard.parameter.shape)
 
 
@@ -152,7 +154,7 @@ def _open_weights(files: Files, model: Llama, open_files: ExitStack) -> dict[str
         if repeated := [name for name in names if name in stored]:
             raise ValueError(f"{path} holds {_some(repeated)}, and so does an earlier file: one of them is stale.")
         stored |= {name: file.get_slice(name) for name in names}
-    if model._config.tied and _HEAD in stored:
+    if model.config.tied and _HEAD in stored:
         stored.setdefault(_EMBEDDING, stored[_HEAD])  # a writer may keep either of the two names
     _check_tensors(stored, model, files.name)
     return stored
@@ -175,8 +177,8 @@ def _check_tensors(stored: dict[str, Any], model: Llama, source: str) -> None:
             raise ValueError(f"{name} in {source} has shape {shape}, but config.json implies {shard.whole_shape}.")
         if dtype not in _STORED_DTYPES:
             raise ValueError(f"{name} in {source} is stored as {dtype}, which is none of {', '.join(_STORED_DTYPES)}.")
-    if model._config.tied and _HEAD in stored:
-        head, embedding = (_read(stored[name], wanted[name]) for name in (_HEAD, _EMBEDDING))
+    if model.config.tied and _HEAD in stored:
+        head, embedding = (read_shard(stored[name], wanted[name]) for name in (_HEAD, _EMBEDDING))
         if not torch.equal(head, embedding):
             raise ValueError(f"{source} sets tie_word_embeddings, but its {_HEAD} differs from its embedding.")
 

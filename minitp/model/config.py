@@ -80,27 +80,18 @@ def parse_config(source: dict[str, Any]) -> Config:
     if source.get("quantization_config"):
         raise ValueError("config.json has a quantization_config, but minitp loads only unquantised weights.")
 
-    dim, heads = _count(source, "hidden_size"), _count(source, "num_attention_heads")
-    kv_heads = _count(source, "num_key_value_heads", heads)
-    head_dim = _count(source, "head_dim", 128 if kind == "qwen3" else dim // heads)
-    if heads % kv_heads:
-        raise ValueError(f"config.json has {heads} attention heads, which {kv_heads} KV heads cannot share equally.")
+    sizes = parse_sizes(source)
+    vocab, layers, head_dim = sizes["vocab"], sizes["layers"], sizes["head_dim"]
     if head_dim % 2:
         raise ValueError(f"config.json gives heads of {head_dim} features, but RoPE turns them in pairs.")
 
     dtype = source.get("dtype") or source.get("torch_dtype")
     if dtype is not None and str(dtype) not in _DTYPES:
         raise ValueError(f"config.json has dtype {dtype!r}, which is none of {', '.join(_DTYPES)}.")
-    vocab, layers, pad = _count(source, "vocab_size"), _count(source, "num_hidden_layers"), source.get("pad_token_id")
+    pad = source.get("pad_token_id")
     rope_type, rope = _parse_rope(source)
     return Config(
-        vocab=vocab,
-        dim=dim,
-        hidden=_count(source, "intermediate_size"),
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        **sizes,
         norm_eps=_positive(source, "rms_norm_eps", 1e-6),
         rope_type=rope_type,
         rope=rope,
@@ -109,12 +100,29 @@ def parse_config(source: dict[str, Any]) -> Config:
         qkv_bias=kind == "qwen2" or _flag(source, "attention_bias"),
         o_bias=kind != "qwen2" and _flag(source, "attention_bias"),
         mlp_bias=kind == "llama" and _flag(source, "mlp_bias"),
-        tied=_flag(source, "tie_word_embeddings"),
         pad_token=pad % vocab if isinstance(pad, int) and -vocab <= pad < vocab else None,
         stop_tokens=parse_stop_tokens(source, "config.json"),
         dtype=_DTYPES[dtype] if dtype else None,
         source=source,
     )
+
+
+def parse_sizes(source: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `Config` that any model shaped like Llama has. The simulator needs no more."""
+    dim, heads = read_count(source, "hidden_size"), read_count(source, "num_attention_heads")
+    kv_heads = read_count(source, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ValueError(f"config.json has {heads} attention heads, which {kv_heads} KV heads cannot share equally.")
+    return {
+        "layers": read_count(source, "num_hidden_layers"),
+        "dim": dim,
+        "hidden": read_count(source, "intermediate_size"),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": read_count(source, "head_dim", 128 if source.get("model_type") == "qwen3" else dim // heads),
+        "vocab": read_count(source, "vocab_size"),
+        "tied": _flag(source, "tie_word_embeddings"),
+    }
 
 
 def parse_stop_tokens(source: dict[str, Any], file: str) -> tuple[int, ...]:
@@ -129,7 +137,7 @@ def _parse_windows(source: dict[str, Any], layers: int) -> tuple[int | None, ...
     """Most Qwen configs name a sliding_window and leave it switched off. The defaults are those of transformers."""
     is_on = _flag(source, "use_sliding_window") and source.get("sliding_window", 4096) is not None
     windows = {"full_attention": None} | (
-        {"sliding_attention": _count(source, "sliding_window", 4096)} if is_on else {}
+        {"sliding_attention": read_count(source, "sliding_window", 4096)} if is_on else {}
     )
     kinds = source.get("layer_types")
     if kinds is None:
@@ -185,7 +193,7 @@ def _positive(source: dict[str, Any], key: str, default: float | None = None) ->
     return value
 
 
-def _count(source: dict[str, Any], key: str, default: int | None = None) -> int:
+def read_count(source: dict[str, Any], key: str, default: int | None = None) -> int:
     value = _positive(source, key, default)
     if value != int(value):
         raise ValueError(f"config.json has {key} = {value!r}, which should be a whole number.")

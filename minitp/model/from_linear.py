@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
-from ..ranks.group import _check_is_group
-from ..stages import Stage, _resolve
+from ..ranks.group import check_is_group
+from ..stages import Stage, resolve_stage
 from ..stages.autograd import autocast
 from . import layers
 from .layout import Split
@@ -39,7 +39,7 @@ class _FromLinear(layers.SplitLayer):
     @eager
     def forward(self, x: Tensor) -> Tensor:
         name, group = type(self).__name__, self.stage.group
-        group._check_tensor(x)
+        group.check_tensor(x)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(
                 f"this rank's {name} takes {self.weight.shape[1]} features, but got {describe(x)}. A RowLinear takes "
@@ -109,16 +109,16 @@ def _split(width: int, heads: int | None, stage: Stage) -> Split:
     if heads is None or not stage.splits_features:
         return Split.even(width, size)
     if heads < size:
-        raise ValueError(f"{size} ranks, but only {heads} head{'s' * (heads != 1)} to deal out: use at most {heads}.")
+        raise ValueError(f"{size} ranks, but only {heads} head{'s' * (heads != 1)} to shard: use at most {heads}.")
     return Split.even(heads, size).times(width // heads)
 
 
 def _checked_stage(linear: nn.Linear, group: Group, stage: str | Stage, call: str) -> Stage:
     if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
         raise TypeError(f"expected a plain nn.Linear, not a {type(linear).__name__}.")
-    _check_is_group(group)
+    check_is_group(group)
     _check_same_values(list(linear.parameters()), group, f"{call} of {describe(linear.weight)}")
-    return _resolve(stage, group)
+    return resolve_stage(stage, group)
 
 
 def _check_same_values(parameters: list[nn.Parameter], group: Group, call: str) -> None:
@@ -128,4 +128,6 @@ def _check_same_values(parameters: list[nn.Parameter], group: Group, call: str) 
         if parameter.is_meta:
             raise ValueError("a parameter is on the meta device, and has no values to copy. Load the weights first.")
         checksum = zlib.crc32(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
-    group._agree(f"{call}, with checksum {checksum:08x} (all ranks need the same weights: seed them, or load them)")
+    group.control.agree(
+        f"{call}, with checksum {checksum:08x} (all ranks need the same weights: seed them, or load them)"
+    )

@@ -22,8 +22,8 @@ def generate(model: Llama, tokens: Tensor, max_new_tokens: int, temperature: flo
         raise ValueError(f"max_new_tokens must be a whole number from 0 up, not {max_new_tokens!r}.")
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be 0 or more, not {temperature!r}.")
-    tokens, group = model._checked(tokens, "tokens"), model._stage.group
-    stop_tokens = tokens.new_tensor(model._config.stop_tokens)
+    tokens, group = model._checked(tokens, "tokens"), model.stage.group
+    stop_tokens = tokens.new_tensor(model.config.stop_tokens)
     ended = tokens.new_zeros(len(tokens))
     cache = KVCache()
     for _ in range(max_new_tokens):

@@ -26,7 +26,7 @@ def check_tokens(
         raise TypeError(f"{name} must be a tensor of token ids, [batch, seq], not a {type(tokens).__name__}.")
     if tokens.dim() != 2 or not tokens.numel() or tokens.is_floating_point() or tokens.dtype == torch.bool:
         raise ValueError(f"{name} must be integers of shape [batch, seq], and not empty; got {describe(tokens)}.")
-    gpu_checks = is_warm_step and group._on_gpu and tokens.device == group.device
+    gpu_checks = is_warm_step and group.transport.on_gpu and tokens.device == group.device
     ids = tokens.to(group.device if gpu_checks else "cpu", torch.int64)
     wrong = (ids < 0) | (ids >= vocab)
     if also_allowed is not None:
@@ -36,7 +36,7 @@ def check_tokens(
         torch._assert_async(
             ~wrong.any(), f"{name} hold an id outside the vocabulary, which runs from 0 to {vocab - 1}."
         )
-        group._agree(f"the model on {name} {list(ids.shape)} on the GPU ({same})")
+        group.control.agree(f"the model on {name} {list(ids.shape)} on the GPU ({same})")
         if group.size > 1:
             places = torch.arange(1, ids.numel() + 1, device=ids.device)
             mine = (ids.flatten() * (places * places % _PRIME * places % _PRIME)).sum()
@@ -45,7 +45,9 @@ def check_tokens(
     if wrong.any():
         raise ValueError(f"{name} hold the id {int(ids[wrong][0])}, but the vocabulary runs from 0 to {vocab - 1}.")
     checksum = zlib.crc32(ids.numpy().tobytes())
-    group._agree(f"the model on {name} {list(ids.shape)} with checksum {checksum:08x} ({same})")
-    if group._on_gpu:  # only a copy from pinned memory lets the host go on; the caller may reuse their own buffer
+    group.control.agree(f"the model on {name} {list(ids.shape)} with checksum {checksum:08x} ({same})")
+    if (
+        group.transport.on_gpu
+    ):  # only a copy from pinned memory lets the host go on; the caller may reuse their own buffer
         ids = torch.empty_like(ids, pin_memory=True).copy_(ids)
     return ids.to(group.device, non_blocking=True)

@@ -40,7 +40,9 @@ class SplitLayer(nn.Module):
 
     def on_residual(self, parameter: Tensor) -> Tensor:
         """A whole parameter that acts on the residual stream, of which a rank may see only some tokens."""
-        return SumGradients.apply(parameter, self.stage._transport) if self.stage.splits_tokens else parameter
+        return (
+            SumGradients.apply(parameter, self.stage.group_for_collectives) if self.stage.splits_tokens else parameter
+        )
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(parameter.shape)}" for name, parameter in self.named_parameters())
@@ -60,7 +62,7 @@ class ColumnLinear(SplitLayer):
     def parameter(self, name: str) -> Tensor:
         tensor = getattr(self, name)
         if name in self.splits and self.splits[name][1].shared:
-            return _SumSharedRows.apply(tensor, self.splits[name][1], self.stage._transport)
+            return _SumSharedRows.apply(tensor, self.splits[name][1], self.stage.group_for_collectives)
         return tensor
 
 
@@ -97,7 +99,9 @@ class VocabEmbedding(SplitLayer):
         rows, mine = local_rows(tokens, self.words)
         table = self.weight if self.words else F.pad(self.weight, (0, 0, 0, 1))  # a rank may hold no words at all
         partial = F.embedding(rows, table, self.pad_row).masked_fill(~mine[..., None], 0)  # [seq, batch, dim]
-        return (ScatterTokens if self.stage.splits_tokens else SumPartials).apply(partial, self.stage._transport)
+        return (ScatterTokens if self.stage.splits_tokens else SumPartials).apply(
+            partial, self.stage.group_for_collectives
+        )
 
 
 def local_rows(tokens: Tensor, words: range) -> tuple[Tensor, Tensor]:
@@ -124,7 +128,11 @@ class HeadNorm(RMSNorm):
     """Qwen3's norm of q and k. All heads share its weight, so a rank with only some heads has a partial gradient."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = SumGradients.apply(self.weight, self.stage._transport) if self.stage.splits_features else self.weight
+        weight = (
+            SumGradients.apply(self.weight, self.stage.group_for_collectives)
+            if self.stage.splits_features
+            else self.weight
+        )
         return self.normalise(x) * weight  # [batch, heads/tp, seq, head_dim]
 
 

@@ -60,7 +60,7 @@ def lay_out(config: Config, stage: Stage) -> Layout:
     check_rank_count(config, size)
     per_kv = config.heads // config.kv_heads
     if stage.splits_features:
-        # Deal out whole query heads. A rank takes every KV head that one of them needs, so some are held twice.
+        # Shard by whole query heads. A rank takes every KV head that one of them needs, so some are held twice.
         heads = Split.even(config.heads, size)
         kv_heads = Split(tuple(range(span[0] // per_kv, span[-1] // per_kv + 1) for span in heads.spans))
         query, key_value = heads.times(config.head_dim), kv_heads.times(config.head_dim)

@@ -118,7 +118,7 @@ class Llama(nn.Module):
     def __init__(self, config: Config, stage: Stage) -> None:
         super().__init__()
         layout = lay_out(config, stage)
-        self._config, self._stage = config, stage
+        self.config, self.stage = config, stage
         self._files: Files | None = None  # what it was loaded from
         self._has_run = False
         self.model = Decoder(config, layout, stage)
@@ -136,15 +136,17 @@ class Llama(nn.Module):
         if labels.shape != tokens.shape:
             raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
         logits = self._logits(tokens)
-        if self._stage.splits_features:
-            return vocab_parallel_loss(logits, labels.T, self.model.embed_tokens.words, self._stage._transport)
+        if self.stage.splits_features:
+            return vocab_parallel_loss(
+                logits, labels.T, self.model.embed_tokens.words, self.stage.group_for_collectives
+            )
         return F.cross_entropy(at_least_float32(logits).flatten(0, 1), labels.T.flatten(), ignore_index=IGNORED)
 
     def _logits(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         """[batch, seq] -> [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
         seq = tokens.shape[1]
         # Pad the end so that the ranks get equal slices. Attention is causal, so no real token sees the padding.
-        padding = -seq % self._stage.group.size if self._stage.splits_tokens else 0
+        padding = -seq % self.stage.group.size if self.stage.splits_tokens else 0
         logits = self.lm_head(self.model(F.pad(tokens, (0, padding)).T, cache))
         self._has_run = True
         if cache is not None:
@@ -152,12 +154,12 @@ class Llama(nn.Module):
         return logits[:seq] if padding else logits
 
     def _whole(self, logits: Tensor) -> Tensor:
-        return GatherFeatures.apply(logits, self._stage._transport) if self._stage.splits_features else logits
+        return GatherFeatures.apply(logits, self.stage.group_for_collectives) if self.stage.splits_features else logits
 
     def _checked(self, tokens: Tensor, name: str, also_allowed: int | None = None) -> Tensor:
         is_warm_step = self._has_run and torch.is_grad_enabled()
-        return check_tokens(tokens, name, self._config.vocab, self._stage.group, also_allowed, is_warm_step)
+        return check_tokens(tokens, name, self.config.vocab, self.stage.group, also_allowed, is_warm_step)
 
     def _tie(self) -> None:
-        if self._config.tied:
+        if self.config.tied:
             self.lm_head.weight = self.model.embed_tokens.weight

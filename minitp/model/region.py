@@ -50,7 +50,7 @@ def split_sequence(*modules: nn.Module, dim: int = -2) -> None:
 
     for layer in layers:
         layer._token_dim = dim
-    group = layers[0].stage._transport
+    group = layers[0].stage.group_for_collectives
     for module in modules:
         module.register_forward_pre_hook(partial(_prepare, group))
     modules[0].register_forward_pre_hook(partial(_enter, group, dim))

@@ -27,7 +27,7 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
-    group, target = model._stage.group, Path(folder).expanduser()
+    group, target = model.stage.group, Path(folder).expanduser()
     weights, failure = collect(model, lambda shard: shard.parameter), None
     if group.rank == 0:
         try:
@@ -35,7 +35,7 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
                 publish(draft, target, draft_model(draft, target, model, weights))
         except OSError as error:
             failure = error
-    if any(group._agree("the end of save_model", vote=int(failure is not None))):
+    if any(group.control.agree("the end of save_model", vote=int(failure is not None))):
         cause = "." if failure is None else f": {failure}"
         raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
 
@@ -62,7 +62,7 @@ def draft_model(draft: Path, folder: Path, model: Llama, weights: dict[str, Tens
     """Write the files that `folder` needs into `draft`. Returns their names, with the weights last."""
     lacking = [name for name in COMPANIONS if not (folder / name).exists()]
     companions = model._files.companions(lacking, endure=ConnectionError) if model._files else []
-    settings = {key: value for key, value in model._config.source.items() if key != "torch_dtype"}
+    settings = {key: value for key, value in model.config.source.items() if key != "torch_dtype"}
     settings["dtype"] = str(model.lm_head.weight.dtype).removeprefix("torch.")
     write_tensors(draft / WEIGHTS, weights, format="pt", **notes)
     (draft / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")

@@ -47,7 +47,7 @@ class Shard:
     def whole(self, tensor: Tensor) -> Tensor:
         if self.split is None:
             return tensor.detach().clone()
-        joined = torch.cat(self.group._all_gather_uneven(self.owned(tensor), self.dim), self.dim)
+        joined = torch.cat(self.group.all_gather_uneven(self.owned(tensor), self.dim), self.dim)
         return joined if self.rows is None else joined[self.rows.argsort()]
 
 

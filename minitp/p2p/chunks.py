@@ -40,9 +40,14 @@ def choose_chunks(
     spare = max(0.0, size * fastest - (size - 1) * transfer)
     chunks, last_piece = 1, min(transfer, matmul)
     # Cut while the last piece is exposed, and one more cut saves more than it costs.
-    while fastest / 2 ** (chunks - 1) > spare and last_piece / 2 > per_chunk and rows >> chunks >= _TILE_ROWS:
+    while fastest / 2 ** (chunks - 1) > spare and last_piece / 2 > per_chunk and chunks < most_chunks(size, rows):
         chunks, last_piece = chunks + 1, last_piece / 2
     return chunks
+
+
+def most_chunks(size: int, rows: int) -> int:
+    """That `choose_chunks` gives, whatever the costs: no piece is to be smaller than a tile."""
+    return 0 if size == 1 or rows == 0 else max(1, (rows // _TILE_ROWS).bit_length())
 
 
 def halving(rows: int, chunks: int) -> list[slice]:

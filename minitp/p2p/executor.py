@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from .chunks import Costs
+from .chunks import Costs, choose_chunks
 
 NOT_SYMMETRIC = "pull reads symmetric memory, from dev.symmetric in this same schedule."
 
@@ -31,6 +32,10 @@ class Executor(ABC):
     @abstractmethod
     def costs(self, dtype: torch.dtype) -> Costs | None:
         """What `chunks=None` goes by, or None if no transfer can hide."""
+
+    def choose_chunks(self, size: int, moved: Tensor, weight_elements: int) -> int:
+        rows, columns = moved.shape
+        return choose_chunks(self.costs(moved.dtype), size, rows, columns, weight_elements, moved.itemsize)
 
     @abstractmethod
     def close(self) -> None:

@@ -12,10 +12,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..ranks import RankError
-from ..ranks.control import RollCall
+from ..ranks.control import Control
 from ..ranks.devices import say
 from . import steps
-from .streams import _STREAM_NAMES, Device
+from .streams import STREAM_NAMES, Device
 
 _MOST_LINES = 4  # of an error's stuck streams
 
@@ -36,7 +36,7 @@ Flag = tuple[int, int, int]  # the sender, its stream, and the receiver
 
 def note(syncs: list[Sync], stream: int, op: steps.Op) -> None:
     """Add `op`, with the schedule's line that enqueued it, if it orders anything."""
-    if isinstance(op, steps.Signal | steps.Wait | steps.Barrier | steps.After):
+    if isinstance(op, steps.Sync):
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(("minitp.p2p.streams", "minitp.p2p.c")):
             frame = frame.f_back
@@ -44,9 +44,9 @@ def note(syncs: list[Sync], stream: int, op: steps.Op) -> None:
         syncs.append(Sync(type(op).__name__, stream, *details))
 
 
-def pair_up(roll_call: RollCall, call: str, dev: Device, syncs: list[Sync]) -> None:
+def pair_up(control: Control, call: str, dev: Device, syncs: list[Sync]) -> None:
     """Every rank calls this, once `dev` holds the whole schedule. `call` must be the same on all of them."""
-    deadlock, surplus = _play(tuple(roll_call.share(call, json.dumps(syncs))))
+    deadlock, surplus = _play(tuple(control.share(call, json.dumps(syncs))))
     if deadlock:
         raise RankError(f"{call} would never end, so it was not run.\n{deadlock}")
     streams = [dev.main, *dev._compute, dev.copier]
@@ -56,7 +56,7 @@ def pair_up(roll_call: RollCall, call: str, dev: Device, syncs: list[Sync]) -> N
     if surplus and dev.rank == 0:
         sender, stream, receiver = next(iter(surplus))
         say(
-            f"in {call}, rank {receiver} does not wait for a signal from `{_STREAM_NAMES[stream]}` of rank {sender}, "
+            f"in {call}, rank {receiver} does not wait for a signal from `{STREAM_NAMES[stream]}` of rank {sender}, "
             "so the result may be wrong. Every signal needs exactly one wait."
         )
 
@@ -69,7 +69,7 @@ def _play(texts: tuple[str, ...]) -> tuple[str, dict[Flag, int]]:
     # For each (rank, stream): its steps, each with how many signals, barriers or steps it needs to have happened.
     queues: dict[tuple[int, int], list[tuple[Sync, int]]] = {}
     for rank, syncs in enumerate(ranks):
-        queues |= {(rank, stream): [] for stream in range(len(_STREAM_NAMES))}
+        queues |= {(rank, stream): [] for stream in range(len(STREAM_NAMES))}
         for sync in syncs:
             needed = len(queues[rank, sync.other]) if sync.kind == "After" else 0
             if sync.kind == "Signal":
@@ -112,10 +112,10 @@ def _play(texts: tuple[str, ...]) -> tuple[str, dict[Flag, int]]:
 
 
 def _describe(rank: int, sync: Sync, peer: int | None) -> str:
-    what = f"a signal from `{_STREAM_NAMES[sync.other]}` of rank {peer}" if sync.kind == "Wait" else ""
+    what = f"a signal from `{STREAM_NAMES[sync.other]}` of rank {peer}" if sync.kind == "Wait" else ""
     code = linecache.getline(sync.file, sync.line).partition("  #")[0].strip()
     return (
-        f"  `{_STREAM_NAMES[sync.stream]}` of rank {rank} waits for {what or f'rank {peer} at a barrier'}\n"
+        f"  `{STREAM_NAMES[sync.stream]}` of rank {rank} waits for {what or f'rank {peer} at a barrier'}\n"
         f'    File "{sync.file}", line {sync.line}: {code}'
     )
 
@@ -124,7 +124,7 @@ def _advice(sent: Counter[Flag], awaited: Counter[Flag], ranks: list[list[Sync]]
     for flag in awaited - sent:
         (sender, stream, receiver), signals = flag, f"{awaited[flag]} signal{'s' * (awaited[flag] > 1)}"
         return (
-            f"Rank {receiver} waits for {signals} from `{_STREAM_NAMES[stream]}` of rank {sender}, which sends it "
+            f"Rank {receiver} waits for {signals} from `{STREAM_NAMES[stream]}` of rank {sender}, which sends it "
             f"{sent[flag] or 'none'}. Add the signal, or name the stream that sends it."
         )
     barriers = [Counter(sync.stream for sync in syncs if sync.kind == "Barrier") for syncs in ranks]

@@ -13,27 +13,24 @@ def run(group: Group, schedule: Callable[..., None], /, *args: object, **kwargs:
     The group counts it under the schedule's name, with the bytes that it pulled. On a GPU it returns once the work is
     enqueued, as torch's operators do, and `dev.main` is torch's current stream.
     """
-    group._agree(f"p2p.run({name_of(schedule)})")
+    group.control.agree(f"p2p.run({name_of(schedule)})")
     executor(group).run(schedule, *args, **kwargs)
 
 
 def release(group: Group) -> None:
     """Free the group's workspace. Every rank calls this. A later schedule makes a new one."""
-    group._agree("p2p.release()")
-    if group._executor is not None:
-        group._executor.close()
-        if group.device.type != "meta":  # a recorder has nothing to make anew
-            group._executor = None
+    group.control.agree("p2p.release()")
+    group.transport.close_executor()
 
 
 def why_unavailable(group: Group) -> str | None:
     """Why this group has no symmetric memory, if it has none. Every rank calls this, and gets the same answer."""
-    if group._executor is None and group._no_p2p is None:
+    if group.transport.executor is None and group.transport.no_p2p is None:
         try:
-            group._executor = _start(group)
+            group.transport.executor = _start(group)
         except Unavailable as reason:
-            group._no_p2p = str(reason)
-    return group._no_p2p
+            group.transport.no_p2p = str(reason)
+    return group.transport.no_p2p
 
 
 def executor(group: Group) -> Executor:
@@ -42,13 +39,13 @@ def executor(group: Group) -> Executor:
             f"schedules cannot run on this group, because {reason}. The `ring` stage works without them, and "
             "CPU ranks run any schedule."
         )
-    return group._executor
+    return group.transport.executor
 
 
 def _start(group: Group) -> Executor:
-    if group._roll_call.mesh is None:
+    if group.control.sockets is None:
         raise Unavailable("the ranks are on several hosts")
-    if not group._on_gpu:
+    if not group.transport.on_gpu:
         return CpuExecutor(group)
     from .cuda.executor import CudaExecutor
 

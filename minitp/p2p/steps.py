@@ -67,4 +67,5 @@ class After:
 
 
 Computation = Matmul | Copy | Reduce
-Op = Computation | Pull | Signal | Wait | Barrier | After
+Sync = Signal | Wait | Barrier | After
+Op = Computation | Pull | Sync

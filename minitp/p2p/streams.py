@@ -19,7 +19,7 @@ from . import steps
 
 __all__ = ["Device", "Remote", "Stream", "Symmetric", "split"]
 
-_STREAM_NAMES = ("main", "compute 0", "compute 1", "copier")
+STREAM_NAMES = ("main", "compute 0", "compute 1", "copier")
 _ALIGNMENT = 256  # bytes between symmetric buffers; a GPU's widest loads need 16
 _TILE_ROWS = 16
 
@@ -63,7 +63,7 @@ class Symmetric:
 
 class Stream:
     def __init__(self, dev: "Device", index: int) -> None:
-        self.name = _STREAM_NAMES[index]
+        self.name = STREAM_NAMES[index]
         self._dev, self._index = dev, index
 
     def matmul(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
@@ -117,7 +117,7 @@ class Stream:
         self._enqueue(steps.After(other._index))
 
     def _enqueue(self, op: steps.Op) -> None:
-        self._dev._enqueue(self._index, op)
+        self._dev.enqueue(self._index, op)
 
     def _check_peer(self, peer: int) -> None:
         dev = self._dev
@@ -130,9 +130,9 @@ class Device(ABC):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.main, *self._compute, self.copier = (Stream(self, index) for index in range(len(_STREAM_NAMES)))
+        self.main, *self._compute, self.copier = (Stream(self, index) for index in range(len(STREAM_NAMES)))
         self._turn = 0
-        self._symmetric_bytes = 0
+        self.symmetric_bytes = 0
 
     def peers(self) -> list[int]:
         """rank + 1, rank + 2, ... round the ring, so that no two ranks turn to the same peer at once."""
@@ -158,9 +158,9 @@ class Device(ABC):
 
         The next schedule gets the same memory, so end with a barrier: a peer may still be reading.
         """
-        offset = self._symmetric_bytes
-        self._symmetric_bytes += math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
-        return Symmetric(self._symmetric(offset, shape, dtype))
+        offset = self.symmetric_bytes
+        self.symmetric_bytes += math.ceil(math.prod(shape) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+        return Symmetric(self.workspace_view(offset, shape, dtype))
 
     def symmetric_like(self, tensor: Tensor) -> Symmetric:
         return self.symmetric(tensor.shape, tensor.dtype)
@@ -170,11 +170,11 @@ class Device(ABC):
         """An uninitialised tensor of this rank alone, which lasts until the schedule ends."""
 
     @abstractmethod
-    def _symmetric(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def workspace_view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A contiguous view, `offset` bytes into this rank's workspace."""
 
     @abstractmethod
-    def _enqueue(self, stream: int, op: steps.Op) -> None: ...
+    def enqueue(self, stream: int, op: steps.Op) -> None: ...
 
 
 def _check_alike(op: str, out: Tensor, source: Tensor) -> None:

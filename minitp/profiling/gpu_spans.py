@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..p2p.cuda.device import PULL_LABEL
-from ..p2p.streams import _STREAM_NAMES
+from ..p2p.streams import STREAM_NAMES
 from ..ranks import Group
 from ..ranks.monitor import Activity, Span
 
@@ -37,19 +37,23 @@ def warm_up(group: Group) -> None:
     mark = _new_mark(group)
     for _ in range(_WARM_UP_KERNELS):
         mark.bitwise_not_()
-    group._settle()
+    group.transport.synchronize()
 
 
 def mark_lanes(group: Group) -> list[str]:
     """Run one tiny kernel on each of our streams in turn. The profiler numbers streams in its own way."""
-    streams = [torch.cuda.current_stream(group.device)] if group._executor is None else group._executor.gpu.streams()
+    streams = (
+        [torch.cuda.current_stream(group.device)]
+        if group.transport.executor is None
+        else group.transport.executor.gpu.streams()
+    )
     mark = _new_mark(group)
     for stream in streams:
         with torch.cuda.stream(stream):
             mark.bitwise_not_()
-        group._settle()
+        group.transport.synchronize()
     time.sleep(CLOCK_SLACK)
-    return list(_STREAM_NAMES[: len(streams)])
+    return list(STREAM_NAMES[: len(streams)])
 
 
 def _new_mark(group: Group) -> torch.Tensor:
@@ -59,7 +63,7 @@ def _new_mark(group: Group) -> torch.Tensor:
 
 def launches(group: Group) -> Counter[str]:
     """How often each of minitp's kernels has been launched so far."""
-    return Counter() if group._executor is None else group._executor.gpu.launches.copy()
+    return Counter() if group.transport.executor is None else group.transport.executor.gpu.launches.copy()
 
 
 def device_events(events: Iterable[Any], when: Callable[[Any], float]) -> list[DeviceEvent]:

@@ -35,7 +35,7 @@ def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warm
         raise TypeError(f"profile takes launched ranks or a group, and then a function; not a {type(where).__name__}.")
     if isinstance(where, Ranks):
         return where.run(profile, fn, *args, warmup=warmup, **kwargs)[0]
-    if where._ledger.spans is not None:
+    if where.monitor.spans is not None:
         raise RuntimeError("this group is being profiled already.")
     for _ in range(warmup):
         fn(where, *args, **kwargs)
@@ -46,26 +46,26 @@ def profile(where: Ranks | Group, fn: Callable[..., object], /, *args: Any, warm
 def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span], RankSummary]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop on standard error
     noted: list[Span] = []
-    ledger = group._ledger
-    group._settle()
-    device = "cuda" if group._on_gpu else None
+    monitor = group.monitor
+    group.transport.synchronize()
+    device = "cuda" if group.transport.on_gpu else None
     with profiler.profile(use_device=device, profile_memory=True, use_kineto=True) as recording:
-        if group._on_gpu:
+        if group.transport.on_gpu:
             warm_up(group)
             launched_before = launches(group)
-        group._agree("profile")  # start together: the profiler takes each rank a different time to start
+        group.control.agree("profile")  # start together: the profiler takes each rank a different time to start
         for _ in range(2):  # the first marker is slow
             with profiler.record_function(_MARKER):
                 began = time.monotonic()
-        ledger.spans, ledger.symmetric_bytes, ledger.unseen_frees = noted, 0, []
+        monitor.spans, monitor.symmetric_bytes, monitor.unseen_frees = noted, 0, []
         try:
             with group.count() as traffic:
                 call()
-            group._settle()
+            group.transport.synchronize()
         finally:
-            ledger.spans = None
+            monitor.spans = None
         ended = time.monotonic()
-        lanes = mark_lanes(group) if group._on_gpu else []
+        lanes = mark_lanes(group) if group.transport.on_gpu else []
 
     assert recording.kineto_results is not None
     events = sorted(recording.kineto_results.events(), key=lambda event: (event.start_ns(), -event.duration_ns()))
@@ -75,17 +75,19 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
     def when(event: Any) -> float:
         return began + (event.start_ns() - origin) / 1e9
 
-    if group._on_gpu:
+    if group.transport.on_gpu:
         spans = gpu_spans(group.rank, device_events(events, when), lanes, launches(group) - launched_before)
-        spans += [span for span in noted if span.activity == "transfer" and group._via_host]  # the GPU sees no gloo
+        spans += [
+            span for span in noted if span.activity == "transfer" and group.transport.via_host
+        ]  # the GPU sees no gloo
     else:
         on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())
         spans = cpu_spans(group.rank, on_this_thread, when, noted)
     memory = (e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == group.device.type)
     changes = [(when(event), event.nbytes()) for event in memory]
-    changes += [(moment, -nbytes) for moment, nbytes in ledger.unseen_frees if not group._on_gpu]
+    changes += [(moment, -nbytes) for moment, nbytes in monitor.unseen_frees if not group.transport.on_gpu]
     peak = max(accumulate((nbytes for _, nbytes in sorted(changes)), initial=0))
-    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, ledger.symmetric_bytes)
+    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, monitor.symmetric_bytes)
     return began, _one_at_a_time(spans), summary
 
 
@@ -104,14 +106,14 @@ def _merge(group: Group, began: float, spans: list[Span], summary: RankSummary) 
     mine = torch.frombuffer(bytearray(pickle.dumps((began, spans, summary))), dtype=torch.uint8).to(group.device)
     bandwidth, group.link_bandwidth = group.link_bandwidth, None  # the trace itself is no part of the experiment
     try:
-        records = [pickle.loads(piece.cpu().numpy().tobytes()) for piece in group._all_gather_uneven(mine, 0)]
+        records = [pickle.loads(piece.cpu().numpy().tobytes()) for piece in group.all_gather_uneven(mine, 0)]
     finally:
         group.link_bandwidth = bandwidth
 
     first = min(began for began, _, _ in records)
     merged, summaries = [], []
     for began, spans, summary in records:
-        zero = first if group._roll_call.mesh is not None else began  # hosts do not share a clock
+        zero = first if group.control.sockets is not None else began  # hosts do not share a clock
         merged += [replace(span, start=max(0.0, span.start - zero), end=max(0.0, span.end - zero)) for span in spans]
         summaries.append(replace(summary, end=began - zero + summary.end))
     return Trace(merged, summaries, kind_of_number(bandwidth), describe_hardware(group), bandwidth)

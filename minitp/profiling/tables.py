@@ -37,6 +37,6 @@ def summary_table(traces: Mapping[str, Trace]) -> str:
     table = format_table(["", "time", "compute", "exposed comm.", "bytes received", "peak memory"], rows)
     labelled: dict[str, list[str]] = {}
     for name, trace in traces.items():
-        labelled.setdefault(trace._label(), []).append(name)
+        labelled.setdefault(trace.label(), []).append(name)
     footers = [label if len(labelled) == 1 else f"{', '.join(names)}: {label}" for label, names in labelled.items()]
     return "\n".join([table, *footers])

@@ -39,7 +39,7 @@ def plot_timelines(traces: Mapping[str, Trace]) -> "Figure":
         figures = f"{time}, of which {exposed} exposed communication"
         panel.set_title(f"{name}: {figures}" if name else figures, loc="left", fontsize=10)
     panels[-1].set_xlim(0, 1010 * max(trace.time for trace in traces.values()))
-    panels[-1].set_xlabel("\n".join(["time (ms)", *dict.fromkeys(trace._label() for trace in traces.values())]))
+    panels[-1].set_xlabel("\n".join(["time (ms)", *dict.fromkeys(trace.label() for trace in traces.values())]))
     patches = [Patch(color=COLOURS[activity], label=label) for activity, label in _LEGEND.items()]
     figure.legend(handles=patches, loc="outside upper right", ncols=3, frameon=False)
     return figure

@@ -7,13 +7,13 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ..p2p.streams import _STREAM_NAMES
+from ..p2p.streams import STREAM_NAMES
 from ..ranks.monitor import Span
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-LANES = (*_STREAM_NAMES, "link")
+LANES = (*STREAM_NAMES, "link")
 
 
 def kind_of_number(link_bandwidth: float | None) -> str:
@@ -95,7 +95,7 @@ class Trace:
         order = [*LANES, *sorted({lane for _, lane in used})]
         return sorted(used, key=lambda pair: (pair[0], order.index(pair[1])))
 
-    def _label(self) -> str:
+    def label(self) -> str:
         return label_of(self.kind, self.link_bandwidth, self.hardware)
 
     def _spans_of(self, rank: int, *activities: str) -> Iterable[Span]:

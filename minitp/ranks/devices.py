@@ -81,9 +81,9 @@ def give_autograd_a_context(gpu: torch.device) -> None:
 
 def half_dtype(group: "Group") -> torch.dtype:
     """bfloat16, unless some rank's GPU only emulates it. torch's own check counts emulation, so says yes on a T4."""
-    if not group._on_gpu:
+    if not group.transport.on_gpu:
         return torch.bfloat16
-    oldest = min(group._agree("the choice of a dtype", torch.cuda.get_device_properties(group.device).major))
+    oldest = min(group.control.agree("the choice of a dtype", torch.cuda.get_device_properties(group.device).major))
     return torch.bfloat16 if oldest >= 8 else torch.float16
 
 
@@ -98,9 +98,9 @@ def cores() -> int:
 
 def describe_hardware(group: "Group") -> str:
     """Every rank calls this."""
-    if not group._on_gpu:
+    if not group.transport.on_gpu:
         return describe_processor()
-    gpus = len(set(group._share("the description of the hardware", gpu_identity(group.device))))
+    gpus = len(set(group.control.share("the description of the hardware", gpu_identity(group.device))))
     sharing = f", shared by {group.size} ranks that take turns" if gpus < group.size else ""
     return f"{gpus} x {torch.cuda.get_device_properties(group.device).name}{sharing}"
 

@@ -50,6 +50,10 @@ def launch_on_first_gpu(size: int, timeout: float = 60) -> "Ranks":
     return Ranks(size, torch.device("cuda"), None, timeout, _source=environment)
 
 
+def launch_forked(server: ForkServer, size: int, timeout: float) -> "Ranks":
+    return Ranks(size, torch.device("cpu"), None, timeout, _source=server)
+
+
 def first_gpu() -> str:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
@@ -83,11 +87,15 @@ class Ranks:
         self.link_bandwidth = link_bandwidth
         self._timeout = timeout
         self._source = _source or rank_environment()  # kept, so that a restart gets the same GPUs
-        self._faulty_link: str | None = None
+        self._link_fault: str | None = None
         self._workers: list[Worker] = []
         self._in_step = self._closed = False
         self._lock = threading.RLock()  # a reply does not say whose request it answers
         self._start()
+
+    @property
+    def workers(self) -> list[Worker]:
+        return self._workers
 
     @property
     def link_bandwidth(self) -> float | None:
@@ -163,7 +171,7 @@ class Ranks:
 
     def _start(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="minitp-")
-        self._workers, known = [], self._faulty_link
+        self._workers, known = [], self._link_fault
         self._clean_up = weakref.finalize(self, _clean_up, self._workers, self._folder, os.getpid())
         try:
             for _ in range(self.size):
@@ -172,7 +180,7 @@ class Ranks:
             self._connect(_START_TIMEOUT)
         except BaseException as error:
             self._stop()
-            if not (isinstance(error, RankError) and self._faulty_link and not known):
+            if not (isinstance(error, RankError) and self._link_fault and not known):
                 raise
         if not self._workers:  # the probe left a transfer stuck on the GPU. New processes know not to try.
             self._start()
@@ -182,7 +190,7 @@ class Ranks:
         threads = max(1, min(cores(), torch.get_num_threads()) // self.size)
         for rank, worker in enumerate(self._workers):
             worker.send(
-                Connect(store_path, rank, self.size, self.device.type, threads, self._timeout, self._faulty_link)
+                Connect(store_path, rank, self.size, self.device.type, threads, self._timeout, self._link_fault)
             )
         self._expect_all(patience)
         self._in_step = True
@@ -192,10 +200,10 @@ class Ranks:
         all(worker.send(request) for worker in self._workers)
 
     def _expect_all(self, patience: float) -> None:
-        known, replies = self._faulty_link, self._replies(deadline=time.monotonic() + patience)
+        known, replies = self._link_fault, self._replies(deadline=time.monotonic() + patience)
         chatter = "".join(worker.stdout.take() + worker.stderr.take() for worker in self._workers)
-        if self._faulty_link and not known:
-            say(NCCL_WITHOUT_P2P.format(self._faulty_link))
+        if self._link_fault and not known:
+            say(NCCL_WITHOUT_P2P.format(self._link_fault))
         if len(replies) < self.size or any(reply.error for reply in replies.values()):
             raise RankError(f"the ranks did not start.\n{self._explain(replies)}\n{chatter[-4000:]}")
 
@@ -223,7 +231,7 @@ class Ranks:
             wait([worker.channel.socket for worker in busy.values()], timeout=0.2)
             for rank, worker in busy.items():
                 if reply := worker.reply():
-                    replies[rank], self._faulty_link = reply, self._faulty_link or reply.faulty_link
+                    replies[rank], self._link_fault = reply, self._link_fault or reply.faulty_link
                     if reply.error:
                         deadline = min(deadline, time.monotonic() + (0 if reply.timed_out else _GRACE))
             if is_run:

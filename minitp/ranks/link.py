@@ -19,7 +19,7 @@ class Link:
         self._free_at = 0.0
         self._lock = threading.Lock()  # the copier and the compute thread share the wire
 
-    def book(self, nbytes: int, ready: float) -> tuple[float, float]:
+    def reserve(self, nbytes: int, ready: float) -> tuple[float, float]:
         """Queue a transfer that both ends were ready for at `ready`. Returns when it starts and when it is due."""
         if self.bandwidth is None:
             return ready, ready

@@ -1,4 +1,4 @@
-"""A rank's books: what it sent for, and when each of its streams was busy."""
+"""The part of a group that counts its traffic, paces its link, and notes when each stream was busy."""
 
 import threading
 import time
@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor, UntypedStorage
+
+from .link import Link
 
 Activity = Literal["compute", "transfer", "wait"]
 
@@ -40,21 +42,21 @@ class Span:
     bytes: int = 0
 
 
-@dataclass
-class Ledger:
-    rank: int
-    counters: list[Traffic] = field(default_factory=list)  # one for each open `with group.count()`
-    spans: list[Span] | None = None  # a list only while a profile runs
-    symmetric_bytes: int = 0  # the most that one schedule has asked for
-    unseen_frees: list[tuple[float, int]] = field(default_factory=list)  # (when, bytes); see `lend`
-    _lent: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
+class Monitor:
+    def __init__(self, rank: int, timeout: float) -> None:
+        self.rank, self.link = rank, Link(None, timeout)
+        self.counters: list[Traffic] = []  # one for each open `with group.count()`
+        self.spans: list[Span] | None = None  # a list only while a profile runs
+        self.symmetric_bytes = 0  # the most that one schedule has asked for
+        self.unseen_frees: list[tuple[float, int]] = []  # (when, bytes); see `watch_frees`
+        self._watched = weakref.WeakSet[UntypedStorage]()
 
-    def lend(self, *tensors: Tensor) -> None:
+    def watch_frees(self, *tensors: Tensor) -> None:
         """These go to gloo. If one of its threads is the last to let go, torch.profiler does not see the free."""
         if self.spans is not None:
             for storage in (tensor.untyped_storage() for tensor in tensors):
-                if storage not in self._lent:
-                    self._lent.add(storage)
+                if storage not in self._watched:
+                    self._watched.add(storage)
                     weakref.finalize(storage, self._freed, threading.get_ident(), storage.nbytes())
 
     def _freed(self, profiled_thread: int, nbytes: int) -> None:

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import p2p
-from . import Group, RankError, Ranks
 from .devices import say
+from .errors import RankError
+from .group import Group
 from .idle import IdleTimer
+from .launcher import Ranks
 from .user_code import own_modules
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class LessonRanks(Ranks):
         with self._idle:
             return super().run(fn, *args, **kwargs)
 
-    def _give_way(self) -> None:
+    def give_way(self) -> None:
         """To the ranks that replace these. A program that goes on using both gets new processes for these."""
         if state := self._learners_state():
             say(f"ended the earlier ranks, and with them {', '.join(state[:3])}.")
@@ -60,7 +61,7 @@ def _note_start(group: Group) -> None:
 
 
 def _changes(group: Group) -> set[str]:
-    p2p.release(group)  # the workspace is ours, and the next schedule makes a new one
+    group.transport.close_executor()  # the workspace is ours, and the next schedule makes a new one
     gc.collect()
     return {name for name, value in _state(group).items() if _at_start.get(name) != value}
 

@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from .devices import gpu_identity
 from .group import Group
-from .store import START_UP_TIMEOUT, StorePost, fresh_store
+from .store import START_UP_TIMEOUT, StoreExchange, fresh_store
 
 NCCL_WITHOUT_P2P = "the link between the GPUs is faulty, so NCCL goes through host memory (NCCL_P2P_DISABLE=1): {}."
 
 
-class Meeting:
+class Rendezvous:
     """One rank, before there is a process group. It opens the store and touches CUDA only when it has to."""
 
     def __init__(
@@ -39,10 +39,10 @@ class Meeting:
     @cached_property
     def _places(self) -> list[list[str]]:
         """Each rank's host and GPU."""
-        post = StorePost(self._store, self._rank, self._size, self._patience)
+        exchange = StoreExchange(self._store, self._rank, self._size, self._patience)
         mine = json.dumps([socket.gethostname(), gpu_identity(self.gpu)])
-        post.post(mine, "the count of GPUs")
-        places = post.collect("the count of GPUs") | {self._rank: mine}
+        exchange.send_to_all(mine, "the count of GPUs")
+        places = exchange.receive_from_all("the count of GPUs") | {self._rank: mine}
         return [json.loads(places[rank]) for rank in range(self._size)]
 
     @property
@@ -70,7 +70,7 @@ class Meeting:
         assert world is not None
         world.set_timeout(timedelta(seconds=self._timeout))
         group = Group(world, device, self._timeout)
-        group._no_p2p = group._faulty_link = self.faulty_link
+        group.transport.no_p2p = group.transport.faulty_link = self.faulty_link
         return group
 
     def _probe(self, device: torch.device) -> None:
@@ -86,7 +86,7 @@ class Meeting:
                 why_unavailable(group)
                 release(group)
             finally:
-                self.faulty_link = group._faulty_link
+                self.faulty_link = group.transport.faulty_link
 
 
 def torchrun_store(patience: timedelta) -> dist.Store:

@@ -13,7 +13,7 @@ import tempfile
 from contextlib import suppress
 
 from .errors import PeerLost, RankError, timed_out
-from .store import START_UP_TIMEOUT, StorePost
+from .store import START_UP_TIMEOUT, StoreExchange
 
 CHANNELS = 9  # channel 0 for messages; the P2P layer takes two for each of its four streams
 _HELLO = struct.Struct("II")  # rank, channel
@@ -21,15 +21,15 @@ _LENGTH = struct.Struct("I")
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path may have about 100 bytes
 
 
-class Mesh:
+class PeerSockets:
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.peers = [peer for peer in range(size) if peer != rank]
-        self.sockets: dict[tuple[int, int], socket.socket] = {}  # by (peer, channel)
+        self.connections: dict[tuple[int, int], socket.socket] = {}  # by (peer, channel)
 
     def send(self, peer: int, channel: int, data: bytes, what: str) -> None:
         try:
-            self.sockets[peer, channel].sendall(data)
+            self.connections[peer, channel].sendall(data)
         except (TimeoutError, ConnectionError) as error:
             raise self._explained(error, peer, what) from None
 
@@ -37,7 +37,7 @@ class Mesh:
         data = b""
         try:
             while len(data) < nbytes:
-                more = self.sockets[peer, channel].recv(nbytes - len(data))
+                more = self.connections[peer, channel].recv(nbytes - len(data))
                 if not more:
                     raise ConnectionResetError
                 data += more
@@ -45,13 +45,13 @@ class Mesh:
             raise self._explained(error, peer, what) from None
         return data
 
-    def post(self, message: str, what: str) -> None:
+    def send_to_all(self, message: str, what: str) -> None:
         """Send every peer a short message, without waiting for theirs."""
         data = message.encode()
         for peer in self.peers:
             self.send(peer, 0, _LENGTH.pack(len(data)) + data, what)
 
-    def collect(self, what: str) -> dict[int, str]:
+    def receive_from_all(self, what: str) -> dict[int, str]:
         """The next message of each peer."""
         messages = {}
         for peer in self.peers:
@@ -64,9 +64,9 @@ class Mesh:
         theirs = {}
         try:
             for peer in self.peers:
-                socket.send_fds(self.sockets[peer, 0], [b"f"], [descriptor])
+                socket.send_fds(self.connections[peer, 0], [b"f"], [descriptor])
             for peer in self.peers:
-                received = socket.recv_fds(self.sockets[peer, 0], 1, 1)[1]
+                received = socket.recv_fds(self.connections[peer, 0], 1, 1)[1]
                 if not received:
                     raise ConnectionResetError
                 theirs[peer] = received[0]
@@ -74,14 +74,14 @@ class Mesh:
             raise self._explained(error, peer, what) from None
         return theirs
 
-    def hang_up(self) -> None:
+    def shut_down(self) -> None:
         """Wake every peer that waits for this rank. What was already sent can still be read."""
-        for connection in self.sockets.values():
+        for connection in self.connections.values():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_WR)
 
     def __del__(self) -> None:
-        for connection in self.sockets.values():
+        for connection in self.connections.values():
             connection.close()
 
     def _explained(self, error: OSError, peer: int, what: str) -> RankError:
@@ -90,34 +90,34 @@ class Mesh:
         return PeerLost(f"rank {peer} failed or exited while rank {self.rank} needed it for {what}.")
 
 
-def connect(post: StorePost) -> Mesh | None:
-    """Join the ranks that share `post`. Returns None, on all of them, unless they are all on one host."""
-    rank, what, patience = post.rank, "minitp's start-up", max(post.timeout, START_UP_TIMEOUT)
+def connect(exchange: StoreExchange) -> PeerSockets | None:
+    """Join the ranks that share `exchange`. Returns None, on all of them, unless they are all on one host."""
+    rank, what, patience = exchange.rank, "minitp's start-up", max(exchange.timeout, START_UP_TIMEOUT)
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER else "/tmp"
     # The folder is private to this user, and goes as soon as everyone has connected.
     with tempfile.TemporaryDirectory(prefix="minitp-", dir=parent) as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(os.path.join(folder, "mesh"))
+        listener.bind(os.path.join(folder, "socket"))
         listener.listen(socket.SOMAXCONN)
         listener.settimeout(patience)
 
-        post.post(json.dumps([socket.gethostname(), listener.getsockname()]), what)
-        addresses = {peer: json.loads(address) for peer, address in post.collect(what, patience).items()}
+        exchange.send_to_all(json.dumps([socket.gethostname(), listener.getsockname()]), what)
+        addresses = {peer: json.loads(address) for peer, address in exchange.receive_from_all(what, patience).items()}
         near = all(host == socket.gethostname() and os.path.exists(path) for host, path in addresses.values())
-        post.post("near" if near else "far", what)
-        if "far" in post.collect(what, patience).values() or not near:
+        exchange.send_to_all("near" if near else "far", what)
+        if "far" in exchange.receive_from_all(what, patience).values() or not near:
             return None
 
-        mesh = Mesh(rank, post.size, post.timeout)
+        sockets = PeerSockets(rank, exchange.size, exchange.timeout)
         for peer in range(rank):
             for channel in range(CHANNELS):
-                mesh.sockets[peer, channel] = connection = socket.socket(socket.AF_UNIX)
-                connection.settimeout(post.timeout)
+                sockets.connections[peer, channel] = connection = socket.socket(socket.AF_UNIX)
+                connection.settimeout(exchange.timeout)
                 connection.connect(addresses[peer][1])
                 connection.sendall(_HELLO.pack(rank, channel))
-        for _ in range((post.size - rank - 1) * CHANNELS):
+        for _ in range((exchange.size - rank - 1) * CHANNELS):
             connection, _address = listener.accept()
             connection.settimeout(patience)
             peer, channel = _HELLO.unpack(connection.recv(_HELLO.size))
-            connection.settimeout(post.timeout)
-            mesh.sockets[peer, channel] = connection
-    return mesh
+            connection.settimeout(exchange.timeout)
+            sockets.connections[peer, channel] = connection
+    return sockets

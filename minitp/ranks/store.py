@@ -1,4 +1,4 @@
-"""Short messages through torch.distributed's key-value store: slower than the mesh, but they cross hosts."""
+"""Short messages through torch.distributed's key-value store: slower than the sockets, but they cross hosts."""
 
 import time
 import uuid
@@ -41,17 +41,17 @@ def fresh_store(store: dist.Store, rank: int, size: int, patience: float) -> dis
     return dist.PrefixStore(f"minitp/{token}", store)
 
 
-class StorePost:
+class StoreExchange:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self._store = fresh_store(store, rank, size, max(timeout, START_UP_TIMEOUT))
         self._round = 0
 
-    def post(self, message: str, what: str) -> None:
+    def send_to_all(self, message: str, what: str) -> None:
         self._round += 1
         self._store.set(self._key(self._round, self.rank), message)
 
-    def collect(self, what: str, patience: float | None = None) -> dict[int, str]:
+    def receive_from_all(self, what: str, patience: float | None = None) -> dict[int, str]:
         timeout = patience or self.timeout
         keys = {peer: self._key(self._round, peer) for peer in range(self.size) if peer != self.rank}
         try:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .devices import LOOPBACK, choose_device, say
 from .group import Group
-from .rendezvous import NCCL_WITHOUT_P2P, Meeting, stop_backend, torchrun_store
+from .rendezvous import NCCL_WITHOUT_P2P, Rendezvous, stop_backend, torchrun_store
 
 
 def init(
@@ -36,15 +36,15 @@ def init(
     elif is_under_torchrun():
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        meeting = Meeting(torchrun_store, rank, size, local_rank, timeout)
-        chosen = choose_device(size, device, link_bandwidth, timeout, lambda: meeting.distinct_gpus)
+        rendezvous = Rendezvous(torchrun_store, rank, size, local_rank, timeout)
+        chosen = choose_device(size, device, link_bandwidth, timeout, lambda: rendezvous.distinct_gpus)
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == size:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
-        group = meeting.start_group(on_gpus=chosen.type == "cuda")
+        group = rendezvous.start_group(on_gpus=chosen.type == "cuda")
         atexit.register(stop_backend)
-        if meeting.faulty_link and local_rank == 0:
-            say(NCCL_WITHOUT_P2P.format(meeting.faulty_link))
+        if rendezvous.faulty_link and local_rank == 0:
+            say(NCCL_WITHOUT_P2P.format(rendezvous.faulty_link))
     else:
         group = _adopt(None, choose_device(1, device, link_bandwidth, timeout), timeout)
     group.link_bandwidth = link_bandwidth

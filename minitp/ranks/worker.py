@@ -18,7 +18,7 @@ from .errors import PeerLost, RankError, TimedOut
 from .group import Group
 from .messages import Accepted, Connect, Leave, Reply, Run
 from .pickling import pack_result, unpack_call
-from .rendezvous import Meeting, stop_backend
+from .rendezvous import Rendezvous, stop_backend
 from .tracebacks import adopt_cell_sources, format_error
 from .user_code import EditWatcher
 
@@ -33,12 +33,12 @@ def main(descriptor: int, parent: int, folder: str) -> NoReturn:
             request = channel.receive()
             channel.send(Accepted())
             if isinstance(request, Connect):
-                meeting = _meet(request)
+                rendezvous = _meet(request)
                 try:
-                    group, is_first_run = meeting.start_group(on_gpus=request.device == "cuda"), True
-                    channel.send(Reply(faulty_link=meeting.faulty_link))
+                    group, is_first_run = rendezvous.start_group(on_gpus=request.device == "cuda"), True
+                    channel.send(Reply(faulty_link=rendezvous.faulty_link))
                 except RankError as error:
-                    channel.send(Reply(error=str(error), faulty_link=meeting.faulty_link))
+                    channel.send(Reply(error=str(error), faulty_link=rendezvous.faulty_link))
             elif isinstance(request, Leave):
                 _leave(group, is_first_run)
                 channel.send(Reply())
@@ -48,30 +48,29 @@ def main(descriptor: int, parent: int, folder: str) -> NoReturn:
     _vanish(folder)
 
 
-def _meet(request: Connect) -> Meeting:
+def _meet(request: Connect) -> Rendezvous:
     stop_backend()
     torch.set_num_threads(request.threads)
     store = dist.FileStore(request.store_path, request.size)
-    meeting = Meeting(lambda _: store, request.rank, request.size, request.rank, request.timeout)
-    meeting.faulty_link = request.faulty_link
-    return meeting
+    rendezvous = Rendezvous(lambda _: store, request.rank, request.size, request.rank, request.timeout)
+    rendezvous.faulty_link = request.faulty_link
+    return rendezvous
 
 
 def _leave(group: Group, is_first_run: bool) -> None:
     """Unmap GPU memory before its owner frees it. CPU ranks hold nothing that needs an order."""
-    if group._on_gpu:
+    if group.transport.on_gpu:
         if not is_first_run:
-            group._roll_call.sign_on()
-        if group._executor is not None:
-            group._executor.close()
+            group.control.clear_returns()
+        group.transport.close_executor()
         stop_backend()
 
 
 def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> Reply:
-    roll_call = group._roll_call
+    control = group.control
     try:
         if not is_first_run:
-            roll_call.sign_on()
+            control.clear_returns()
         os.chdir(request.folder)
         sys.path[:] = request.import_path
         adopt_cell_sources(request.cell_sources)
@@ -79,17 +78,19 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         group.link_bandwidth = request.link_bandwidth
         fn, args, kwargs = unpack_call(request.call)
         result = fn(group, *args, **kwargs)
-        if roll_call.in_step:
-            roll_call.sign_off()
-            group._settle()  # so that a fault on the GPU is this run's error, and not the next one's
-        return Reply(pack_result(result), in_step=roll_call.in_step)
+        if control.in_step:
+            control.announce_return()
+            group.transport.synchronize()  # so that a fault on the GPU is this run's error, and not the next one's
+        return Reply(pack_result(result), in_step=control.in_step)
     except BaseException as error:
-        roll_call.give_up()
+        control.abort()
         text = format_error(error, request.full_traceback)
-        if group._executor is not None and (cause := group._executor.failure()):
+        if group.transport.executor is not None and (cause := group.transport.executor.failure()):
             text += f"The cause: {cause}"  # CUDA itself says only "unspecified launch failure"
         knock_on, timed_out = isinstance(error, PeerLost), isinstance(error, TimedOut)
-        return Reply(error=text, knock_on=knock_on, timed_out=timed_out, faulty_link=group._faulty_link, in_step=False)
+        return Reply(
+            error=text, knock_on=knock_on, timed_out=timed_out, faulty_link=group.transport.faulty_link, in_step=False
+        )
     finally:
         edits.note_imports()
         sys.stdout.flush()

@@ -12,21 +12,21 @@ from .stage import Stage
 
 __all__ = ["STAGES", "Stage", "all_gather_matmul", "matmul_reduce_scatter"]
 
-_BY_NAME: dict[str, Callable[[Group], Stage]] = {
+BY_NAME: dict[str, Callable[[Group], Stage]] = {
     "naive": Naive,
     "megatron": Megatron,
     "sequence": Sequence,
     "ring": Ring,
     "async": best_stage,
 }
-STAGES = tuple(_BY_NAME)
+STAGES = tuple(BY_NAME)
 
 
-def _resolve(stage: str | Stage, group: Group) -> Stage:
+def resolve_stage(stage: str | Stage, group: Group) -> Stage:
     if isinstance(stage, Stage):
         if stage.group is not group:
             raise ValueError("the stage was made for another group than the one passed beside it.")
         return stage
     if stage not in STAGES:
         raise ValueError(f"unknown stage {stage!r}: choose one of {', '.join(STAGES)}.")
-    return _BY_NAME[stage](group)
+    return BY_NAME[stage](group)

@@ -8,13 +8,13 @@ from numbers import Integral
 from torch import Tensor
 
 from ..p2p import schedules, split
-from ..p2p.chunks import choose_chunks, halving
+from ..p2p.chunks import halving
 from ..p2p.runtime import executor
+from ..p2p.transport import over_symmetric_memory
 from ..ranks import Group
 from ..ranks.errors import describe
 from ..ranks.sums import is_half
 from .fused import FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
-from .over_p2p import OverP2P
 
 __all__ = ["Async"]
 
@@ -30,9 +30,9 @@ class Async(FusedStage):
         self._caller = ""  # how the user wrote the op, for the error if the ranks disagree
 
     @property
-    def _transport(self) -> Group:
-        # On a GPU, NCCL does a small collective in one kernel. Here gloo's threads would have to wait for a core.
-        return OverP2P(self.group) if self.group.device.type == "cpu" else self.group
+    def group_for_collectives(self) -> Group:
+        # On a GPU, NCCL does a small collective in one kernel. On a CPU, gloo's threads would have to wait for a core.
+        return over_symmetric_memory(self.group) if self.group.transport.competes_for_cores else self.group
 
     def gather_and_multiply(self, shard: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         return self._gather(shard, weights, [])
@@ -71,12 +71,12 @@ class Async(FusedStage):
 
     def _pieces(self, op: str, moved: Tensor, weights: list[Tensor]) -> list[slice]:
         """How to cut the rows that each peer sends us, a matrix like `moved`. No pieces means not to overlap."""
-        # The ranks' weights may differ in width, and so may their wishes, but they have to cut alike.
+        # The ranks' weights may differ in width, and so may their choices, but they have to cut alike.
         call = f"{self._caller}an async {op} of {describe(moved)} with chunks={self.chunks}"
-        chunks = max(self.group._agree(call, vote=self.chunks or self._wish(moved, weights)))
+        chunks = max(self.group.control.agree(call, vote=self.chunks or self.preferred_chunks(moved, weights)))
         return split(len(moved), chunks) if self.chunks else halving(len(moved), chunks)
 
-    def _wish(self, moved: Tensor, weights: list[Tensor]) -> int:
-        rows, columns = moved.shape
-        costs, weight_elements = executor(self.group).costs(moved.dtype), sum(w.numel() for w in weights)
-        return choose_chunks(costs, self.group.size, rows, columns, weight_elements, moved.itemsize)
+    def preferred_chunks(self, moved: Tensor, weights: list[Tensor]) -> int:
+        """How many `halving` pieces this rank would choose, or 0 for the blocking path."""
+        weight_elements = sum(weight.numel() for weight in weights)
+        return executor(self.group).choose_chunks(self.group.size, moved, weight_elements)

@@ -43,7 +43,7 @@ class GatherFeatures(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        pieces = group._all_gather_uneven(x, dim=-1)
+        pieces = group.all_gather_uneven(x, dim=-1)
         ctx.rank, ctx.widths = group.rank, [piece.shape[-1] for piece in pieces]
         return torch.cat(pieces, dim=-1)  # [..., N/tp] -> [..., N]
 

@@ -10,7 +10,7 @@ from ..p2p.runtime import why_unavailable
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
-from ..ranks.group import _check_is_group
+from ..ranks.group import check_is_group
 from .async_tp import Async
 from .autograd import autocast_dtype
 from .fused import FusedStage
@@ -52,7 +52,7 @@ def matmul_reduce_scatter(
     if reduce not in ("sum", "avg"):
         raise ValueError(f"reduce must be 'sum' or 'avg', not {reduce!r}.")
     dim = _check(x, [weight], group, dim)
-    group._check_scatterable(x, dim)
+    group.check_scatterable(x, dim)
     product = describe(x, [*x.shape[:-1], weight.shape[1]])
     call = f"matmul_reduce_scatter(x @ weight = {product}, dim={dim}, reduce={reduce}, chunks={chunks})"
     y = _stage_for(call, group, chunks).row(_moved(x, dim, 0), weight, scale=1 / group.size if reduce == "avg" else 1.0)
@@ -74,9 +74,9 @@ def _stage_for(call: str, group: Group, chunks: int | None) -> FusedStage:
     """A stage that raises unless all ranks make this call."""
     stage = best_stage(group, chunks)
     if isinstance(stage, Async):
-        stage._caller = f"{call}, in "  # it has a roll call anyway, and a second would cost as much as a small op
+        stage._caller = f"{call}, in "  # they agree on its chunks anyway, and twice would cost as much as a small op
     else:
-        group._agree(call)
+        group.control.agree(call)
     return stage
 
 
@@ -86,9 +86,9 @@ def _moved(x: Tensor, source: int, destination: int) -> Tensor:
 
 def _check(x: Tensor, weights: Sequence[Tensor], group: Group, dim: int) -> int:
     """Returns `dim` counted from the front."""
-    _check_is_group(group)
+    check_is_group(group)
     for tensor in (x, *weights):
-        group._check_tensor(tensor)
+        group.check_tensor(tensor)
     if x.dtype not in DTYPES:
         raise ValueError(f"x is {describe(x)}, but must be float64, float32, bfloat16 or float16.")
     dims = x.dim()

@@ -24,7 +24,7 @@ class Stage(ABC):
         self.group = group
 
     @property
-    def _transport(self) -> Group:
+    def group_for_collectives(self) -> Group:
         """For the model's other collectives: those of the embedding, the loss and the norms' gradients."""
         return self.group
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..model import clip_grad_norm_
-from ..model.checkpoints import _read, model_from, open_tensors
+from ..model.checkpoints import model_from, open_tensors, read_shard
 from ..model.llama import Llama
 from ..model.saving import collect
 from ..model.unsplit import shards
@@ -117,7 +117,7 @@ def _save(model: Llama, optimiser: torch.optim.AdamW, job: Job, history: History
         tensors = collect(model, lambda shard: optimiser.state[shard.parameter][moment])
         return {f"{moment}.{name}": tensor for name, tensor in tensors.items()}
 
-    group, weights = model._stage.group, collect(model, lambda shard: shard.parameter)
+    group, weights = model.stage.group, collect(model, lambda shard: shard.parameter)
     moments = {name: tensor for moment in MOMENTS for name, tensor in whole(moment).items()}
     with together(group, f"the saving of step {history.step}"):
         try:
@@ -135,7 +135,7 @@ def _restore(optimiser: torch.optim.AdamW, model: Llama, job: Job) -> None:
             state = optimiser.state[shard.parameter]
             state["step"] = torch.tensor(float(job.history.step))
             for moment in MOMENTS:
-                own = _read(file.get_slice(f"{moment}.{shard.name}"), shard)
+                own = read_shard(file.get_slice(f"{moment}.{shard.name}"), shard)
                 state[moment] = torch.empty_like(shard.parameter).copy_(own)
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import typer
 
 from ..model.files import Files
 from ..ranks import Group, RankError, init, launch
@@ -68,7 +67,9 @@ def together(group: Group, what: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         message = str(error) or repr(error)
-    if messages := [message for message in group._share(what, message.encode(errors="replace").decode()) if message]:
+    if messages := [
+        message for message in group.control.share(what, message.encode(errors="replace").decode()) if message
+    ]:
         raise SharedFailure(messages[0])
 
 
@@ -80,7 +81,7 @@ def check_one_revision(group: Group, files: Files | None) -> None:
     """Under torchrun each host has its own cache, and they may have been filled at different times."""
     if files is None:
         return
-    revisions = group._share("the check of the model's revision", files.revision or "a folder")
+    revisions = group.control.share("the check of the model's revision", files.revision or "a folder")
     if len(set(revisions)) > 1:
         other = next(rank for rank, revision in enumerate(revisions) if revision != revisions[0])
         raise SharedFailure(
@@ -98,7 +99,7 @@ def _attempt(group: Group, work: Callable[..., Any], *arguments: Any) -> Any:
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
-        group._roll_call.give_up()
+        group.control.abort()
         return ValueError(f"rank {group.rank} ran out of memory, so use a smaller model or fewer tokens: {error}")
 
 
@@ -120,11 +121,11 @@ def _under_torchrun(ranks: int | None, device: str, prepare: Prepare, work: Call
             print(f"minitp: {outcome}", file=sys.stderr, flush=True)
         with suppress(RankError):
             group.barrier()  # torchrun ends every rank once one exits, so rank 0 has to speak first
-        raise typer.Exit(1)
+        sys.exit(1)
     if isinstance(outcome, Exception):
         raise outcome
     if group.rank != 0:
-        raise typer.Exit
+        sys.exit(0)
     return outcome
 
 

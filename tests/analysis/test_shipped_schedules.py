@@ -11,7 +11,7 @@ import minitp
 from minitp import analysis, p2p
 from minitp.analysis.recorder.device import RecordingDevice
 from minitp.p2p import schedules, steps
-from minitp.stages import _resolve
+from minitp.stages import resolve_stage
 
 
 def both_ops(group, chunks, rows=24):
@@ -57,7 +57,7 @@ def test_blocking_schedules_and_chosen_chunks(ranks):
 @pytest.mark.parametrize("name", minitp.STAGES)
 def test_every_stage(name):
     def sub_block(group):
-        stage = _resolve(name, group)
+        stage = resolve_stage(name, group)
         x, up, down = (torch.randn(shape, requires_grad=True) for shape in ((6, 2, 3), (3, 4), (4, 3)))
         down = down if stage.splits_features else torch.randn(12, 1, requires_grad=True)
         y = stage.row(stage.column(x, [up])[0], down)

@@ -10,7 +10,7 @@ import minitp
 from minitp import analysis, p2p
 from minitp.analysis.simulator.predict_op import OPS, op_seconds
 from minitp.p2p import schedules
-from minitp.stages import _BY_NAME
+from minitp.stages import BY_NAME
 from minitp.stages.async_tp import Async
 
 TILE = 2 * 128 * 256 * (896 + 128) / 1e12  # seconds for the largest tile with K = 896, on one of IDEAL's SMs
@@ -127,7 +127,7 @@ def test_blocking_collectives(op, share, steps):
 
 def test_a_modelled_trace_is_a_trace_with_the_real_bytes_and_calls(pool, tmp_path):
     def run(group, stage):
-        stage = Async(group, 3) if stage == "async" else _BY_NAME[stage](group)
+        stage = Async(group, 3) if stage == "async" else BY_NAME[stage](group)
         x, weight = torch.ones(9, 4, requires_grad=True), torch.ones(4, 6, requires_grad=True)
         (y,) = stage.column(x, [weight])
         return torch.autograd.grad(y, (x, weight), torch.ones_like(y))

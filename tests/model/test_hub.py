@@ -102,7 +102,7 @@ def cache_only(*names):
 
 
 def editions_in(model):
-    return {model._config.source["edition"], *model._config.stop_tokens, *model.model.norm.weight.tolist()}
+    return {model.config.source["edition"], *model.config.stop_tokens, *model.model.norm.weight.tolist()}
 
 
 def assert_holds(folder, files):

@@ -141,11 +141,11 @@ def test_rows_that_do_not_divide_are_refused_with_the_numbers(pool):
 
 def test_the_link_carries_one_transfer_at_a_time():
     link = Link(bandwidth=100.0, timeout=60)
-    assert link.book(200, ready=10.0) == (10.0, 12.0)
-    assert link.book(100, ready=11.0) == (12.0, 13.0)
-    assert link.book(100, ready=20.0) == (20.0, 21.0)  # idle time is not saved up
+    assert link.reserve(200, ready=10.0) == (10.0, 12.0)
+    assert link.reserve(100, ready=11.0) == (12.0, 13.0)
+    assert link.reserve(100, ready=20.0) == (20.0, 21.0)  # idle time is not saved up
     with pytest.raises(minitp.RankError, match="bytes per second"):
-        link.book(10**6, ready=0.0)
+        link.reserve(10**6, ready=0.0)
 
 
 def test_no_transport_delivers_before_the_paced_link_would(pool):

@@ -80,7 +80,7 @@ def unsplit_mlp_results(size, rows):
 def test_checkpointed_ops_are_right_and_leak_nothing(pool, size, transport, reentrant):
     def run(world):
         group = minitp.init(world.process_group, device="cpu")
-        group._no_p2p = "the test says so" if transport == "ring" else None
+        group.transport.no_p2p = "the test says so" if transport == "ring" else None
 
         def steps(count):
             for _ in range(count):
@@ -96,7 +96,7 @@ def test_checkpointed_ops_are_right_and_leak_nothing(pool, size, transport, reen
                 eventually(lambda: new_tensors() == 0)  # another thread may be a moment late in letting go
             finally:
                 gc.unfreeze()
-        return results, "shift" in traffic.calls, any(group._in_flight)
+        return results, "shift" in traffic.calls, any(group.transport._in_flight)
 
     for (results, *transfers), expected in zip(pool(size).run(run), unsplit_mlp_results(size, 4), strict=True):
         assert_close(results, expected)

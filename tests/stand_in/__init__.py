@@ -48,7 +48,7 @@ def on_stand_in(world, folder, fn, *args, by_rank=None, nccl_p2p_disable="1", **
             assert driver.is_idle(), "main did not join"
             p2p.release(group)
         except BaseException as error:
-            group._roll_call.give_up()
+            group.control.abort()
             error.add_note(f"the stand-in's complaints: {driver.complaints}")
             raise
         assert not driver.complaints, driver.complaints

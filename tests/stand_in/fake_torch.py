@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitp.p2p.cuda import device
+from minitp.profiling import profiler
 from minitp.profiling.gpu_spans import DeviceEvent
 
 from .tensors import Placement, leaves, mark, mark_new, on_gpu

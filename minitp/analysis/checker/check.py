@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from ..recorder.log import TooManySteps
 from ..recorder.order import Clocks, Order, order_of
 from ..recorder.record import Call, record, without_garbage_collection
 from ..recorder.steps import LANES, MAIN, Record, Step
-from ..simulator.hardware import load_hardware
 from .findings import Fault, Finding, Report
 from .memory_faults import memory_faults
 
@@ -16,9 +16,30 @@ def check(fn: Callable[..., object], ranks: int, /, *args: Any, **kwargs: Any) -
     """Record `fn(group, *args, **kwargs)` twice in a row on each rank, and find what can go wrong in any interleaving.
 
     Nothing is computed or allocated, so `fn` cannot look at values. Make outputs with `torch.empty` inside it, and
-    return them: then a part that is never written is found too.
+    return them: then a part that is never written is found too. Where a fused op has `chunks=None`, every path
+    that some machine could choose is checked.
     """
-    return check_record(record(Call(fn, args, kwargs, load_hardware("h100")._costs), ranks, runs=2).steps)
+    recording = record(Call(fn, args, kwargs, lambda dtype: None, chunks=0), ranks, runs=2)
+    report = check_record(recording.steps)
+    if recording.most_chunks is None:
+        return report
+    report.chunks = [0]
+    for chunks in range(1, recording.most_chunks + 1):
+        try:
+            path = check_record(record(Call(fn, args, kwargs, lambda dtype: None, chunks), ranks, runs=2).steps)
+        except TooManySteps:
+            report.warnings.append(f"Warning: {chunks} or more pieces are too many steps to check on {ranks} ranks.")
+            break
+        known = {_identity(finding.kind, finding._steps) for finding in report.findings}
+        report.findings += [each for each in path.findings if _identity(each.kind, each._steps) not in known]
+        report.warnings += [warning for warning in path.warnings if warning not in report.warnings]
+        report.steps += path.steps
+        report.chunks.append(chunks)
+    return report
+
+
+def _identity(kind: str, involved: list[Step]) -> object:
+    return kind, frozenset(step.source for step in involved)
 
 
 @without_garbage_collection()
@@ -32,7 +53,7 @@ def check_record(steps: Record) -> Report:
 
     findings: dict[object, Finding] = {}
     for kind, involved, text in faults:
-        if (key := (kind, frozenset(step.source for step in involved))) in findings:
+        if (key := _identity(kind, involved)) in findings:
             findings[key].count += 1
         else:
             findings[key] = Finding(kind, text(), involved, order)

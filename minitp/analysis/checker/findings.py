@@ -54,6 +54,7 @@ class Report:
     warnings: list[str]  # correct by the rules of streams, but unsafe on real GPUs
     ranks: int
     steps: int
+    chunks: list[int] = field(default_factory=list)  # the choices of `chunks=None` that were checked; 0 is blocking
 
     @property
     def ok(self) -> bool:
@@ -67,4 +68,7 @@ class Report:
 
     def __repr__(self) -> str:
         verdict = f"No finding in any interleaving of {self.ranks} rank{'s' * (self.ranks > 1)}, run twice in a row."
-        return "\n\n".join([*(map(str, self.findings) if self.findings else [verdict]), *self.warnings])
+        most = max(self.chunks, default=0)
+        pieces = {0: "", 1: ", and the overlapped one with 1 piece"}.get(most, f", and 1 to {most} overlapped pieces")
+        paths = [f"For chunks=None, it checked the blocking path{pieces}."] * bool(self.chunks)
+        return "\n\n".join([*(map(str, self.findings) if self.findings else [verdict]), *paths, *self.warnings])

@@ -15,7 +15,11 @@ from .views import View, view_of
 MOST_STEPS = 100_000  # over all ranks and runs
 
 
-class Tape:
+class TooManySteps(ValueError):
+    pass
+
+
+class StepLog:
     def __init__(self, rank: int, workspaces: Sequence[Buffer], most_steps: int) -> None:
         self.rank, self.workspaces, self.most_steps = rank, workspaces, most_steps
         self.steps: list[Step] = []
@@ -39,7 +43,7 @@ class Tape:
 
     def check_room(self, pending: int) -> None:
         if len(self.steps) + pending >= self.most_steps:
-            raise ValueError(
+            raise TooManySteps(
                 f"there is too much to record: the limit is {MOST_STEPS:,} steps over all ranks and runs. Use fewer "
                 "ranks or chunks; the size of the tensors does not matter."
             )

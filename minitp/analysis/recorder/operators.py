@@ -1,4 +1,4 @@
-"""Put torch's own operators on the tape, as steps on `main`. Tensors are on the meta device: shapes with no memory."""
+"""Log torch's own operators, as steps on `main`. Tensors are on the meta device: shapes with no memory."""
 
 import copy
 from functools import cache
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .log import Tape
+from .log import StepLog
 from .steps import MAIN, PICKING
 
 _EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
@@ -22,10 +22,10 @@ NO_VALUES = (
 )
 
 
-class OnTape(TorchDispatchMode):
-    def __init__(self, tape: Tape) -> None:
+class RecordOperators(TorchDispatchMode):
+    def __init__(self, log: StepLog) -> None:
         super().__init__()
-        self._tape = tape
+        self._log = log
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -50,13 +50,13 @@ class OnTape(TorchDispatchMode):
         result = writes[0] if len(writes) == 1 and _returns_one(func) else _result_of(func, name, args, kwargs)
         fresh = [tensor for tensor in _tensors(result) if not any(tensor is written for written in writes)]
         for tensor in fresh:
-            self._tape.allocate(tensor, is_empty=name in _EMPTY)
+            self._log.allocate(tensor, is_empty=name in _EMPTY)
         if name not in _EMPTY and (writes or fresh):
             product = args[-2:] if name in _MATMULS else ()
-            details = self._tape.work(reads, writes + fresh, product)
+            details = self._log.work(reads, writes + fresh, product)
             if name in PICKING and fresh:  # it reads only as much as it writes
                 details["nbytes"] = 2 * fresh[0].nbytes
-            self._tape.add(MAIN, "matmul" if product else "memory", name, **details)
+            self._log.add(MAIN, "matmul" if product else "memory", name, **details)
         return result
 
 

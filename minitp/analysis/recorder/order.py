@@ -36,7 +36,7 @@ def order_of(record: Record, one_queue: bool = False) -> Order:
     """With `one_queue`, each rank does its steps one by one, in the order in which it enqueued them."""
     order, numbers = Order(), Counter[tuple[object, ...]]()
     offers: dict[tuple[object, ...], Step] = {}  # signals and arrivals
-    wishes: defaultdict[Step, list[tuple[int, tuple[object, ...]]]] = defaultdict(list)
+    awaited: defaultdict[Step, list[tuple[int, tuple[object, ...]]]] = defaultdict(list)
 
     def nth(*key: object) -> int:
         numbers[key] += 1
@@ -55,23 +55,23 @@ def order_of(record: Record, one_queue: bool = False) -> Order:
                 offers[*flag, nth("signal", *flag)] = step
             elif step.kind == "wait":
                 flag = step.schedule, step.peer, step.other, rank
-                wishes[step].append((step.peer, (*flag, nth("wait", *flag))))
+                awaited[step].append((step.peer, (*flag, nth("wait", *flag))))
             elif step.kind == "arrive":
                 meeting = (step.schedule if step.name == "barrier" else None), step.name, step.lane
                 meeting += (nth("arrive", rank, *meeting),)  # type: ignore[assignment]
                 offers[rank, *meeting] = step
             elif step.kind in ("barrier", "collective", "shift"):
                 others = [step.peer] if step.peer >= 0 else range(len(record))  # a shift or a broadcast has one source
-                wishes[step] += [(other, (other, *meeting)) for other in others if other != rank]
+                awaited[step] += [(other, (other, *meeting)) for other in others if other != rank]
 
-    for step, wanted in wishes.items():
+    for step, wanted in awaited.items():
         for rank, key in wanted:
             if key in offers:
                 order.needs[step].append(offers[key])
             else:
                 order.unanswered.setdefault(step, rank)
     taken = {
-        need for step in wishes for need in order.needs[step][-1:] if step.kind == "wait" and need.rank != step.rank
+        need for step in awaited for need in order.needs[step][-1:] if step.kind == "wait" and need.rank != step.rank
     }
     order.unconsumed = [step for step in offers.values() if step.kind == "signal" and step not in taken]
     return order

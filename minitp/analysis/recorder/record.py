@@ -12,15 +12,19 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...p2p.chunks import Costs
-from ...ranks import RankError
-from ...ranks.monitor import Traffic
+from ...p2p.streams import Device
+from ...ranks import Group, RankError
+from ...ranks.control import Control
+from ...ranks.monitor import Monitor, Traffic
 from ...ranks.tracebacks import shown_briefly
-from .log import MOST_STEPS, Tape
-from .operators import NO_VALUES, OnTape, _tensors, on_meta
+from .device import RecordingExecutor
+from .log import MOST_STEPS, StepLog
+from .operators import NO_VALUES, RecordOperators, _tensors, on_meta
 from .steps import MAIN, Buffer, Record, Source, Step, calling_line
-from .transport import RecordingGroup
+from .transport import RecordingTransport
 
 MOST_RANKS = 32
+_OF_A_DEVICE = ("main", "copier", *dir(Device))
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Recording:
     traffic: list[Traffic]
     peak_bytes: list[int]
     workspace_bytes: list[int]
+    most_chunks: int | None  # that `chunks=None` could choose for any op; None if no op left it open
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     costs: Callable[[torch.dtype], Costs | None]  # what `chunks=None` goes by
+    chunks: int | None = None  # or else what it chooses, as far as an op's rows allow: 0 for the blocking path
 
 
 @contextmanager
@@ -61,41 +67,52 @@ def record(call: Call, size: int, runs: int = 1, alike: bool = False) -> Recordi
     if isinstance(size, bool) or not isinstance(size, int) or not 1 <= size <= MOST_RANKS:
         raise ValueError(f"the number of ranks must be from 1 to {MOST_RANKS}, not {size!r}.")
     workspaces = [Buffer(rank, f"the symmetric memory of rank {rank}", True, True) for rank in range(size)]
-    tapes = [Tape(rank, workspaces, MOST_STEPS // size // runs) for rank in range(1 if alike else size)]
-    groups = [RecordingGroup(tape, size, call.costs) for tape in tapes]
-    traffic = [Traffic() for _ in tapes]
+    logs = [StepLog(rank, workspaces, MOST_STEPS // size // runs) for rank in range(1 if alike else size)]
+    turns = Turns(logs)
+    groups = [_group(log, size, call, None if alike else _TurnsExchange(turns, log.rank)) for log in logs]
+    traffic = [Traffic() for _ in logs]
 
     code = getattr(call.fn, "__code__", None)
     definition = Source(code.co_filename, code.co_firstlineno) if code else calling_line()
 
-    def play(group: RecordingGroup) -> None:
-        tape, (args, kwargs) = group._tape, on_meta((call.args, call.kwargs))
-        group._ledger.counters.append(traffic[group.rank])
-        allowance = tape.most_steps
+    def play(rank: int) -> None:
+        group, log, (args, kwargs) = groups[rank], logs[rank], on_meta((call.args, call.kwargs))
+        group.monitor.counters.append(traffic[group.rank])
+        allowance = log.most_steps
         for run in range(runs):
-            tape.most_steps = allowance * (run + 1)
-            tape.start_run(definition)
-            with OnTape(tape):
+            log.most_steps = allowance * (run + 1)
+            log.start_run(definition)
+            with RecordOperators(log):
                 result = call.fn(group, *args, **kwargs)
-            reads = tape.accesses(
+            reads = log.accesses(
                 _tensors([getattr(leaf, "__dict__", None) or leaf for leaf in tree_leaves(result)] + [result])
             )
-            tape.add(MAIN, "result", "the function's result", reads=reads, source=tape.steps[-1].source)
+            log.add(MAIN, "result", "the function's result", reads=reads, source=log.steps[-1].source)
+        group.control.announce_return()
 
     try:
-        if alike:
-            groups[0]._agree = lambda call, vote=0: [vote] * size  # type: ignore[method-assign]
-            play(groups[0])
-        else:
-            Turns(groups).run(play)
+        play(0) if alike else turns.run(play)
     except Exception as error:
+        if isinstance(error, AttributeError) and isinstance(error.obj, Group) and error.name in _OF_A_DEVICE:
+            raise TypeError(
+                "expected a function of the group, as for ranks.run, but this is a schedule. Call it inside one: "
+                "lambda group: p2p.run(group, schedule, ...)."
+            ) from None
         shown_briefly(error)
         raise
-    steps, copies = [tape.steps for tape in tapes], size // len(tapes)
+    steps, copies = [log.steps for log in logs], size // len(logs)
     for rank in range(len(steps), size):
         steps.append([_turned(step, rank, size) for step in steps[0]])
-    peaks, workspace = [tape.peak_bytes for tape in tapes], [group._ledger.symmetric_bytes for group in groups]
-    return Recording(steps, traffic * copies, peaks * copies, workspace * copies)
+    peaks, workspace = [log.peak_bytes for log in logs], [group.monitor.symmetric_bytes for group in groups]
+    most_chunks = groups[0].transport.executor.most_chunks
+    return Recording(steps, traffic * copies, peaks * copies, workspace * copies, most_chunks)
+
+
+def _group(log: StepLog, size: int, call: Call, exchange: "_TurnsExchange | None") -> Group:
+    monitor = Monitor(log.rank, timeout=1)
+    control, transport = Control(size, exchange, monitor, timeout=1), RecordingTransport(log, size, monitor)
+    transport.executor = RecordingExecutor(log, control, monitor, size, call.costs, call.chunks)
+    return Group.from_parts(transport, control, monitor)
 
 
 def _turned(step: Step, by: int, size: int) -> Step:
@@ -110,17 +127,17 @@ class _Stopped(BaseException):
 
 
 class Turns:
-    """One rank runs at a time, until its next roll call. When its turn comes again, all the others have answered."""
+    """One rank runs at a time, until it has to agree on a call. By its next turn, all the others have answered."""
 
-    def __init__(self, groups: list[RecordingGroup]) -> None:
-        self._groups = groups
-        self._go = [threading.Semaphore(0) for _ in groups]
-        self.said: list[list[str]] = [[] for _ in groups]
-        self._running = set(range(len(groups)))
+    def __init__(self, logs: list[StepLog]) -> None:
+        self._logs = logs
+        self._go = [threading.Semaphore(0) for _ in logs]
+        self.said: list[list[str]] = [[] for _ in logs]
+        self._running = set(range(len(logs)))
         self._failure: BaseException | None = None
 
-    def run(self, play: Callable[[RecordingGroup], None]) -> None:
-        threads = [threading.Thread(target=self._rank, args=(play, group), daemon=True) for group in self._groups]
+    def run(self, play: Callable[[int], None]) -> None:
+        threads = [threading.Thread(target=self._rank, args=(play, log.rank), daemon=True) for log in self._logs]
         for thread in threads:
             thread.start()
         self._go[0].release()
@@ -129,8 +146,8 @@ class Turns:
                 thread.join()
         except BaseException as interrupt:
             self._failure = interrupt
-            for group in self._groups:
-                group._tape.most_steps = 0  # so that the rank whose turn it is stops at its next step
+            for log in self._logs:
+                log.most_steps = 0  # so that the rank whose turn it is stops at its next step
         if self._failure is not None:
             raise self._failure
 
@@ -143,34 +160,32 @@ class Turns:
         if self._running:
             self._go[min(self._running, key=lambda other: (other - rank - 1) % len(self._go))].release()
 
-    def _rank(self, play: Callable[[RecordingGroup], None], group: RecordingGroup) -> None:
-        group._roll_call._post = _Post(self, group.rank)  # type: ignore[assignment]
+    def _rank(self, play: Callable[[int], None], rank: int) -> None:
         try:
-            self.wait_for_turn(group.rank)
-            play(group)
-            group._roll_call.sign_off()
+            self.wait_for_turn(rank)
+            play(rank)
         except BaseException as error:
             if self._failure is None:
                 if not isinstance(error, RankError):
                     hint = f" {NO_VALUES}" * bool(
                         re.search("meta|unallocated|data-(in)?dependent", str(error), re.IGNORECASE)
                     )
-                    error.add_note(f"(while recording rank {group.rank}.{hint})")
+                    error.add_note(f"(while recording rank {rank}.{hint})")
                 self._failure = error
         finally:
-            self._running.remove(group.rank)
-            self.pass_turn(group.rank)
+            self._running.remove(rank)
+            self.pass_turn(rank)
 
 
 @dataclass
-class _Post:
+class _TurnsExchange:
     turns: Turns
     rank: int
 
-    def post(self, message: str, what: str) -> None:
+    def send_to_all(self, message: str, what: str) -> None:
         self.turns.said[self.rank].append(message)
 
-    def collect(self, what: str) -> dict[int, str]:
+    def receive_from_all(self, what: str) -> dict[int, str]:
         self.turns.pass_turn(self.rank)
         self.turns.wait_for_turn(self.rank)
         number = len(self.turns.said[self.rank]) - 1

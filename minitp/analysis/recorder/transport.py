@@ -1,106 +1,65 @@
-"""A group whose collectives and schedules go to the tape."""
+"""The transport that moves nothing, and logs each collective as a step."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...p2p.chunks import Costs
-from ...p2p.streams import Device
-from ...ranks import Group
-from ...ranks.errors import describe
-from ...ranks.group import _REDUCTIONS, _from_front
-from .device import RecordingExecutor
-from .log import Tape
+from ...ranks.monitor import Monitor
+from ...ranks.transport import Transport
+from .log import StepLog
 from .steps import LINK, MAIN
 
 
-class RecordingGroup(Group):
-    """Its collectives are single steps on `main`, as NCCL's are. `barrier` is between hosts, and orders no stream."""
+class RecordingTransport(Transport):
+    """Its collectives are single steps on `main`, as NCCL's are."""
 
-    def __init__(self, tape: Tape, size: int, costs: Callable[[torch.dtype], Costs | None]) -> None:
-        super().__init__(None, torch.device("meta"), timeout=1)
-        self.rank, self.size, self._tape = tape.rank, size, tape
-        self._executor = RecordingExecutor(self, tape, costs)
+    def __init__(self, log: StepLog, size: int, monitor: Monitor) -> None:
+        super().__init__(log.rank, size, torch.device("meta"))
+        self._log, self._monitor = log, monitor
 
-    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
-        x = torch.atleast_1d(self._checked(x))
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
         shape = list(x.shape)
-        shape[_from_front(dim, x)] *= self.size
-        return self._collective("all_gather", f"dim={dim % x.dim()}", x, shape, (self.size - 1) * x.nbytes)
+        shape[dim] *= self.size
+        return self._collective("all_gather", x, shape, (self.size - 1) * x.nbytes)
 
-    def reduce_scatter(self, x: Tensor, dim: int = 0) -> Tensor:
-        self._check_scatterable(self._checked(x), dim)
+    def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         shape = list(x.shape)
         shape[dim] //= self.size
-        nbytes = (self.size - 1) * x.nbytes // self.size
-        return self._collective("reduce_scatter", f"dim={dim % x.dim()}", x, shape, nbytes)
+        return self._collective("reduce_scatter", x, shape, (self.size - 1) * x.nbytes // self.size)
 
-    def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        if op not in _REDUCTIONS:
-            return super().all_reduce(x, op)  # which refuses it
-        nbytes = 2 * (self.size - 1) * self._checked(x).nbytes // self.size
-        return self._collective("all_reduce", f"op={op}", x, x.shape, nbytes)
+    def all_reduce(self, x: Tensor, op: str) -> Tensor:
+        return self._collective("all_reduce", x, x.shape, 2 * (self.size - 1) * x.nbytes // self.size)
 
-    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
-        if source not in range(self.size):
-            return super().broadcast(x, source)  # which refuses it
-        nbytes = self._checked(x).nbytes * (self.rank != source)
-        return self._collective("broadcast", f"source={source}", x, x.shape, nbytes, source)
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        return self._collective("broadcast", x, x.shape, x.nbytes * (self.rank != source), source)
 
-    def shift(self, x: Tensor, by: int = 1) -> Callable[[], Tensor]:
-        x, tape = self._checked(x).contiguous(), self._tape
-        self._agree(f"shift({describe(x)}, by={by % self.size})")
-        if by % self.size == 0:
+    def shift(self, x: Tensor, by: int) -> Callable[[], Tensor]:
+        x, log = x.contiguous(), self._log
+        if by == 0:
             return x.clone().detach
         received, source = torch.empty_like(x), (self.rank - by) % self.size
-        tape.add(LINK, "after", "after `main`", other=tape.last[MAIN])
-        tape.add(LINK, "arrive", "shift")
-        moved = tape.add(LINK, "shift", "shift", peer=source, **tape.work([x], [received]) | {"nbytes": x.nbytes})
-        self._ledger.count("shift", x.nbytes)
+        log.add(LINK, "after", "after `main`", other=log.last[MAIN])
+        log.add(LINK, "arrive", "shift")
+        moved = log.add(LINK, "shift", "shift", peer=source, **log.work([x], [received]) | {"nbytes": x.nbytes})
+        self._monitor.count("shift", x.nbytes)
 
         def wait() -> Tensor:
-            tape.add(MAIN, "after", "after `link`", other=moved.position)
+            log.add(MAIN, "after", "after `link`", other=moved.position)
             return received
 
         return wait
 
-    def _all_gather_uneven(self, x: Tensor, dim: int) -> list[Tensor]:
-        lengths = self._agree("all_gather", vote=self._checked(x).shape[dim])
-        shape = list(x.shape)
-        shape[dim] = max(lengths)
-        nbytes = (self.size - 1) * math.prod(shape) * x.itemsize
-        stacked = self._collective("all_gather", None, x, [self.size, *shape], nbytes)
-        return [piece.narrow(dim, 0, length) for piece, length in zip(stacked, lengths, strict=True)]
+    def accepts(self, x: Tensor) -> bool:
+        return True  # only its shape matters
 
-    def _collective(
-        self, op: str, options: str | None, x: Tensor, shape: Sequence[int], nbytes: int, source: int = -1
-    ) -> Tensor:
-        if options is not None:
-            self._agree(f"{op}({describe(x)}, {options})")
-        out, tape = torch.empty(shape, dtype=x.dtype, device="meta"), self._tape
-        reads = [] if op == "broadcast" and nbytes else [x]
-        tape.add(MAIN, "arrive", op)
-        tape.add(
-            MAIN,
-            "collective",
-            op,
-            peer=source if x.numel() else self.rank,
-            **tape.work(reads, [out]) | {"nbytes": nbytes},
-        )
-        self._ledger.count(op, nbytes)
+    def close_executor(self) -> None:
+        """It holds no memory, and there would be nothing to make another from."""
+
+    def _collective(self, op: str, x: Tensor, shape: Sequence[int], nbytes: int, source: int = -1) -> Tensor:
+        out, log = torch.empty(shape, dtype=x.dtype, device="meta"), self._log
+        work = log.work([] if op == "broadcast" and nbytes else [x], [out]) | {"nbytes": nbytes}
+        log.add(MAIN, "arrive", op)
+        log.add(MAIN, "collective", op, peer=source if x.numel() else self.rank, **work)
+        self._monitor.count(op, nbytes)
         return out
-
-    def _check_tensor(self, x: Tensor) -> None:
-        if not isinstance(x, Tensor):  # on any device: only its shape matters
-            super()._check_tensor(x)
-
-    def __getattr__(self, name: str) -> Any:
-        if (hasattr(Device, name) and not name.startswith("_")) or name in ("main", "copier"):
-            raise TypeError(
-                "expected a function of the group, as for ranks.run, but this is a schedule. Call it inside one: "
-                "lambda group: p2p.run(group, schedule, ...)."
-            )
-        raise AttributeError(f"a Group has no attribute {name!r}.")

@@ -80,7 +80,7 @@ class Hardware:
         share = (1.0 if self.processor == "cpu" else 0.8) * 4 / itemsize  # a GPU's is its specification
         return 1e12 * share * self.float32_tflops, 1e12 * share * self.float32_tflops
 
-    def _costs(self, dtype: torch.dtype) -> Costs:
+    def costs(self, dtype: torch.dtype) -> Costs:
         overhead = 200e-6 if self.processor == "cpu" else 10e-6  # as the real executors assume
         return Costs(self._flops(dtype.itemsize)[1], 1e9 * self.memory_gb_per_s, 1e9 * self.link_gb_per_s, overhead)
 

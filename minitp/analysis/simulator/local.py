@@ -39,7 +39,7 @@ class Probes:
         if reason := why_unavailable(group):
             raise ValueError(f"these ranks cannot run async-TP, because {reason}.")
         self._group, self._width = group, width or _WIDTHS[group.device.type]
-        dtype = torch.float16 if group._on_gpu else torch.float32
+        dtype = torch.float16 if group.transport.on_gpu else torch.float32
         x, weight, out = (torch.randn(self._width, self._width, device=group.device).to(dtype) for _ in range(3))
         tiny, self._nbytes = x[0, :2].clone(), x.nbytes
         heads = x.view(1, self._width // 128, self._width, 128)
@@ -88,7 +88,7 @@ class Probes:
             launch_us=step_us,
             schedule_us=1e6 * seconds["empty schedule"],
         )
-        if group._on_gpu:  # the latencies, and the gap to full clock, stay the h100's
+        if group.transport.on_gpu:  # the latencies, and the gap to full clock, stay the h100's
             gpu, tflops = torch.cuda.get_device_properties(group.device), 2 * width**3 / seconds["matmul"] / 1e12
             return replace(
                 measured,

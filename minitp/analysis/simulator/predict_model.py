@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...ranks import Group
-from ...stages import _BY_NAME, Stage
+from ...stages import BY_NAME, Stage
 from ...stages.async_tp import Async
 from .hardware import Hardware, load_hardware
 from .predict_op import CHUNKS, check_counts, dtype_of, play
@@ -202,7 +202,7 @@ def predict_job(job: Job, chunks: int | None, price: float | None) -> dict[str, 
     if price is not None and (job.gpus is None or not 0 < price < math.inf):
         raise ValueError("--price is a positive number of dollars for one GPU and hour, and needs --gpus.")
 
-    results = {name: StageModel(job, stage).predict() for name, stage in _BY_NAME.items() if name != "async"}
+    results = {name: StageModel(job, stage).predict() for name, stage in BY_NAME.items() if name != "async"}
     tried: dict[int, dict[str, Any]] = {}
     for count in CHUNKS:  # the time has one minimum: more pieces hide more, until they cost more than that
         tried[count] = StageModel(job, partial(Async, chunks=count)).predict()

@@ -25,7 +25,7 @@ def dtype_of(machine: Hardware) -> torch.dtype:
 
 
 def play(fn: Callable[[Group], object], machine: Hardware, size: int, host_is_ahead: bool = False) -> Simulation:
-    return Simulation(record(Call(fn, (), {}, machine._costs), size, alike=True), machine, host_is_ahead)
+    return Simulation(record(Call(fn, (), {}, machine.costs), size, alike=True), machine, host_is_ahead)
 
 
 def op_seconds(op: str, shape: Shape, machine: Hardware, size: int, stage: Callable[[Group], Stage] | None) -> float:

@@ -29,7 +29,7 @@ def simulate(fn: Callable[..., object], ranks: int, /, *args: Any, hardware: Mac
     """
     machine = load_hardware(hardware)
     check_size(machine, ranks)
-    return Simulation(record(Call(fn, args, {}, machine._costs), ranks), machine).trace()
+    return Simulation(record(Call(fn, args, {}, machine.costs), ranks), machine).trace()
 
 
 def check_size(machine: Hardware, ranks: object) -> None:
@@ -171,3 +171,13 @@ class Simulation:
             if not missing[follower]:
                 ready = max(self._launched[follower], *[ended[need] for need in needs[follower]])
                 self._at(ready, self._begin, follower)
+
+
+class IdealSimulation(Simulation):
+    """A copy or an addition takes no time, and so does not queue for the core behind another stream's matmul."""
+
+    def _begin(self, step: Step, now: float) -> None:
+        if step.kind == "memory":
+            self._finish(step, None, now, now)
+        else:
+            super()._begin(step, now)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...model.config import _count
+from ...model.config import parse_sizes, read_count
 from ...model.files import read_json
 
 
@@ -42,19 +42,10 @@ def load_sizes(name: str) -> Sizes:
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"]
     window = (
-        _count(config, "sliding_window")
+        read_count(config, "sliding_window")
         if config.get("sliding_window") and config.get("use_sliding_window", True)
         else None
     )
     if experts := next((key for key in config if "experts" in key and config[key]), None):
         raise ValueError(f"{path} has {experts}, but only dense models shaped like Llama are modelled.")
-    dim, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    widths = _count(config, "num_hidden_layers"), dim, _count(config, "intermediate_size")
-    attention = heads, _count(config, "num_key_value_heads", heads), _count(config, "head_dim", dim // heads)
-    if heads % attention[1]:
-        raise ValueError(
-            f"config.json has {heads} attention heads, which {attention[1]} KV heads cannot share equally."
-        )
-    return Sizes(
-        name, *widths, *attention, _count(config, "vocab_size"), bool(config.get("tie_word_embeddings")), window
-    )
+    return Sizes(name, **parse_sizes(config), window=window)

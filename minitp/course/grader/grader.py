@@ -14,6 +14,7 @@ import torch
 from ...ranks import RankError, Ranks, launch
 from ...ranks.fork_server import ForkServer
 from ...ranks.idle import IdleTimer
+from ...ranks.launcher import launch_forked
 from ...ranks.link import check_positive
 from ...ranks.process import rank_environment
 from ...text import read_text
@@ -65,7 +66,7 @@ class Grader:
         if self._server is None or not self._server.is_alive():
             self.close()
             self._server = ForkServer(_PRELOADED, rank_environment())
-        return Ranks(size, torch.device("cpu"), None, self.time_limit / 2, _source=self._server)
+        return launch_forked(self._server, size, self.time_limit / 2)
 
     def _grade(self, exercise: Exercise, source: str, seed: int, ranks_for: Callable[[str, int], Ranks]) -> Result:
         notes = []
@@ -92,13 +93,13 @@ class Grader:
                 raise
             return Outcome("skipped", f"It was not run on a GPU: {str(error).splitlines()[0]}")
         stdout, stderr = Excerpt(keep_end=False), Excerpt(keep_end=True)
-        with redirect_stdout(stdout), redirect_stderr(stderr), Watchdog(ranks._workers, self.time_limit) as watchdog:
+        with redirect_stdout(stdout), redirect_stderr(stderr), Watchdog(ranks.workers, self.time_limit) as watchdog:
             try:
                 outcomes, death = ranks.run(attempt, job), None
             except RankError as error:
                 outcomes, death = [], str(error).splitlines()[0]
         if watchdog.cause or death:
-            ranks._stop()
+            ranks.close()
             text = watchdog.cause or f"It crashed: {death}"
             outcome = Outcome("wrong", text + _last_line(stderr.text, job))
         else:

@@ -11,8 +11,8 @@ from ... import p2p
 from ...p2p.cuda import KernelError, compile_kernel, kernel_source
 from ...p2p.cuda.device import CudaDevice
 from ...p2p.cuda.host.runner import Memory, play
-from ...p2p.cuda.launchers import DTYPES, TABLE_BYTES, Flags, Launch
-from ...p2p.cuda.sources import _COMMENT, entry_of
+from ...p2p.cuda.launchers import DTYPES, TABLE_BYTES, Flags, Launch, peer_copy
+from ...p2p.cuda.sources import COMMENT, entry_of
 from ...p2p.runtime import why_unavailable
 from .exercise import CannotCheck, Mistake
 from .trial import Trial
@@ -29,7 +29,7 @@ inline void __threadfence_system() {}
 
 def compiles(t: Trial, kernel: str, finished: Sequence[str]) -> None:
     """For an H100, where there is NVRTC. `finished` names the functions of minitp's that would do the job."""
-    code = _COMMENT.sub(" ", t.source)
+    code = COMMENT.sub(" ", t.source)
     if re.search(r'#\s*include\s*["<][^">]*\.cu[">]', code):
         raise Mistake("It includes one of minitp's finished kernels, which earns nothing.")
     for name in finished:
@@ -46,7 +46,7 @@ def compiles(t: Trial, kernel: str, finished: Sequence[str]) -> None:
 
 
 def copy_launch(kernel: str, out: int, source: int, nbytes: int) -> Launch:
-    return replace(launchers.peer_copy(out, source, nbytes), kernel=kernel)
+    return replace(peer_copy(out, source, nbytes), kernel=kernel)
 
 
 class Bench:
@@ -73,7 +73,7 @@ class Bench:
         except OSError as error:
             raise CannotCheck(str(error)) from None
         except KernelError as error:
-            raise Mistake(f"On the host, {error}{_advice(str(error), _COMMENT.sub(' ', self._t.source))}") from None
+            raise Mistake(f"On the host, {error}{_advice(str(error), COMMENT.sub(' ', self._t.source))}") from None
 
 
 def _numbered(t: Trial) -> str:
@@ -125,7 +125,7 @@ def _on_gpus(t: Trial, kernel: str, x: Tensor, launch: Callable[[Flags, int, Seq
     """Stage `x` on every rank, and run the kernel that `launch(flags, out, staged)` describes."""
     if reason := why_unavailable(t.group):
         raise CannotCheck(f"It was not run on a GPU, because {reason}.")
-    gpu, x = t.group._executor.gpu, x.to(t.group.device)
+    gpu, x = t.group.transport.executor.gpu, x.to(t.group.device)
     with gpu.current():
         gpu.load(kernel, t.source)
     out = torch.empty_like(x)
@@ -139,6 +139,6 @@ def _on_gpus(t: Trial, kernel: str, x: Tensor, launch: Callable[[Flags, int, Seq
         dev.main.barrier()
 
     p2p.run(t.group, schedule)
-    t.group._settle()
+    t.group.transport.synchronize()
     t.notes.append("It was run on GPU ranks too.")
     return out.cpu()

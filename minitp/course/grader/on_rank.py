@@ -57,12 +57,12 @@ def attempt(world: Group, job: Job) -> Outcome:
                 _load(answer, file, job.source)
             job.check.run(trial)
         if group.size > 1:
-            group._agree("the end of the check")  # a rank that makes one call too many is told so at once
+            group.control.agree("the end of the check")  # a rank that makes one call too many is told so at once
         return Outcome("solved", "\n".join(trial.notes))
     except BaseException as error:
         if group.size > 1:  # wake the peers
-            group._roll_call.give_up()
-            world._roll_call.give_up()
+            group.control.abort()
+            world.control.abort()
         if isinstance(error, CannotCheck):
             return Outcome("skipped", str(error))
         order = isinstance(error, PeerLost), trial.progress

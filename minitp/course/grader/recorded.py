@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ... import analysis
 from ...analysis.recorder.record import Call, record
 from ...analysis.recorder.steps import Step
-from ...analysis.simulator.simulation import Simulation
+from ...analysis.simulator.simulation import IdealSimulation
 from ...ranks import Group
 from .exercise import Mistake
 
@@ -44,16 +44,6 @@ def steps_of(program: Program, size: int) -> list[Step]:
     return [step for steps in record(Call(program, (), {}, lambda _: None), size).steps for step in steps]
 
 
-class _IdealSimulation(Simulation):
-    """A copy or an addition takes no time, and so does not queue for the core behind another stream's matmul."""
-
-    def _begin(self, step: Step, now: float) -> None:
-        if step.kind == "memory":
-            self._finish(step, None, now, now)
-        else:
-            super()._begin(step, now)
-
-
 def _share_a_peer(steps: list[list[Step]]) -> bool:
     """Whether the nth pulls of two ranks are from the same peer."""
     peers = [[step.peer for step in own if step.kind == "pull"] for own in steps]
@@ -76,8 +66,8 @@ def hides(
         **dict.fromkeys(("link_gb_per_s", "collective_gb_per_s"), nbytes / (transfer_ratio * _SECONDS) / 1e9),  # type: ignore[arg-type]
         **dict.fromkeys(("collective_step_us", "link_us", "copy_us", "kernel_us", "launch_us", "schedule_us"), 0.0),  # type: ignore[arg-type]
     )
-    recording = record(Call(program, (), {}, machine._costs), size)
-    trace = _IdealSimulation(recording, machine).trace()
+    recording = record(Call(program, (), {}, machine.costs), size)
+    trace = IdealSimulation(recording, machine).trace()
     done = max(sum(2 * math.prod(step.shape[:3]) for step in steps) for steps in recording.steps)
     if done > flops:
         raise Mistake(

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from ...ranks.link import Link, sleep_until
-from ...ranks.monitor import Ledger
+from ...ranks.monitor import Monitor
 from .. import pairing, steps
 from ..executor import NOT_SYMMETRIC
-from ..streams import _STREAM_NAMES, Device
+from ..streams import STREAM_NAMES, Device
 from .engines import Follow, Landing, Queue, Receive, Send, Step, Transfer, compute
 from .signals import Signals, channel_of
 from .workspace import Workspace
 
 
 class CpuDevice(Device):
-    """The memory. `agree` is a roll call, or None if the ranks are known to ask for the same buffers."""
+    """The memory. `agree` is None if the ranks are known to ask for the same buffers."""
 
     def __init__(self, rank: int, size: int, workspace: Workspace, agree: Callable[[str], object] | None) -> None:
         super().__init__(rank, size)
@@ -34,7 +34,7 @@ class CpuDevice(Device):
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
 
-    def _symmetric(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def workspace_view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if self._agree is not None:
             self._agree(f"dev.symmetric({list(shape)}, {dtype})")
         end = offset + math.prod(shape) * dtype.itemsize
@@ -56,7 +56,7 @@ class CpuDevice(Device):
 class QueuedDevice(CpuDevice):
     def __init__(self, rank: int, size: int, workspace: Workspace, agree: Callable[[str], object] | None) -> None:
         super().__init__(rank, size, workspace, agree)
-        self.queues = [Queue(name) for name in _STREAM_NAMES]
+        self.queues = [Queue(name) for name in STREAM_NAMES]
         self._waits: Counter[tuple[int, int]] = Counter()
         self._enqueued = 0
         self.syncs: list[pairing.Sync] = []
@@ -66,7 +66,7 @@ class QueuedDevice(CpuDevice):
         for queue in self.queues:
             queue.steps.clear()
 
-    def _enqueue(self, stream: int, op: steps.Op) -> None:
+    def enqueue(self, stream: int, op: steps.Op) -> None:
         self._enqueued += 1
         if self._agree is not None:
             pairing.note(self.syncs, stream, op)
@@ -97,17 +97,17 @@ class DirectDevice(CpuDevice):
     """For the blocking schedules, which use `main` alone. With nothing to order, the engines would only cost time."""
 
     def __init__(
-        self, rank: int, size: int, workspace: Workspace, signals: Signals, link: Link, ledger: Ledger
+        self, rank: int, size: int, workspace: Workspace, signals: Signals, link: Link, monitor: Monitor
     ) -> None:
         super().__init__(rank, size, workspace, agree=None)
-        self._signals, self._link, self._ledger = signals, link, ledger
+        self._signals, self._link, self._monitor = signals, link, monitor
 
-    def _enqueue(self, stream: int, op: steps.Op) -> None:
+    def enqueue(self, stream: int, op: steps.Op) -> None:
         assert stream == 0, "a blocking schedule uses `main` alone"
         if isinstance(op, steps.Computation):
-            compute(op, "main", self._ledger)
+            compute(op, "main", self._monitor)
         elif isinstance(op, steps.Pull):
-            sleep_until(self._transfer(op).start("main", time.monotonic(), self._link, self._ledger)[1])
+            sleep_until(self._transfer(op).start("main", time.monotonic(), self._link, self._monitor)[1])
         else:
             assert isinstance(op, steps.Barrier)
             self._barrier()
@@ -118,5 +118,5 @@ class DirectDevice(CpuDevice):
             self._signals.send(peer, channel)
         for peer in peers:
             if (sent := self._signals.receive(peer, channel)) > ready:
-                self._ledger.note("main", "wait", f"wait for rank {peer}", ready, sent)
+                self._monitor.note("main", "wait", f"wait for rank {peer}", ready, sent)
                 ready = sent

@@ -19,17 +19,17 @@ from torch import Tensor
 
 from ...ranks.errors import timed_out
 from ...ranks.link import Link, sleep_until
-from ...ranks.monitor import Ledger
+from ...ranks.monitor import Monitor
 from ..steps import Computation
 from .signals import Signals
 
 
-def compute(step: Computation, lane: str, ledger: Ledger) -> float:
+def compute(step: Computation, lane: str, monitor: Monitor) -> float:
     """Returns when it ended."""
     start = time.monotonic()
     step.compute()
     ended = time.monotonic()
-    ledger.note(lane, "compute", type(step).__name__.lower(), start, ended)
+    monitor.note(lane, "compute", type(step).__name__.lower(), start, ended)
     return ended
 
 
@@ -40,15 +40,15 @@ class Transfer:
     offset: int
     peer: int
 
-    def start(self, lane: str, ready: float, link: Link, ledger: Ledger) -> tuple[float, float]:
+    def start(self, lane: str, ready: float, link: Link, monitor: Monitor) -> tuple[float, float]:
         """Copy the bytes. Returns when the link starts on them, and when they may be used."""
         now, nbytes = time.monotonic(), self.out.nbytes
-        start, due = link.book(nbytes, ready)
+        start, due = link.reserve(nbytes, ready)
         if nbytes:
             ctypes.memmove(self.out.data_ptr(), self.arena.data_ptr() + self.offset, nbytes)  # without the GIL
         if link.bandwidth is None:
             start, due = now, time.monotonic()
-        ledger.note(lane, "transfer", f"pull from rank {self.peer}", start, due, nbytes)
+        monitor.note(lane, "transfer", f"pull from rank {self.peer}", start, due, nbytes)
         return start, due
 
 
@@ -98,39 +98,39 @@ class Queue:
         return self.steps[len(self.ended)][1]
 
 
-class Bell:
+class Wakeup:
     """Wakes a thread that sleeps in `poll`."""
 
     def __init__(self) -> None:
-        self.descriptor, self._rope = os.pipe()
-        os.set_blocking(self._rope, False)
+        self.descriptor, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
 
-    def ring(self) -> None:
-        with suppress(BlockingIOError):  # it is ringing already
-            os.write(self._rope, b"!")
+    def wake(self) -> None:
+        with suppress(BlockingIOError):  # the pipe is full, so it is awake already
+            os.write(self._writer, b"!")
 
     def __del__(self) -> None:
         os.close(self.descriptor)
-        os.close(self._rope)
+        os.close(self._writer)
 
 
 class Engines:
     """One run of one schedule."""
 
-    def __init__(self, signals: Signals, link: Link, ledger: Ledger, timeout: float) -> None:
-        self._signals, self._link, self._ledger, self._timeout = signals, link, ledger, timeout
+    def __init__(self, signals: Signals, link: Link, monitor: Monitor, timeout: float) -> None:
+        self._signals, self._link, self._monitor, self._timeout = signals, link, monitor, timeout
         self._began = time.monotonic()
-        self._sleepers: dict[Bell, list[Follow]] = {}  # and what each would like to be woken for
+        self._sleepers: dict[Wakeup, list[Follow]] = {}  # and what each would like to be woken for
         self.failure: BaseException | None = None
 
-    def serve(self, queues: Sequence[Queue], bell: Bell) -> None:
+    def serve(self, queues: Sequence[Queue], wakeup: Wakeup) -> None:
         """Do all the steps of these queues on this thread. The first error of either thread ends both."""
         try:
             with torch.inference_mode():
                 while self.failure is None and (pending := [q for q in queues if len(q.ended) < len(q.steps)]):
                     pending.sort(key=lambda queue: queue.steps[len(queue.ended)][0])
                     if not self._advance_one(pending):
-                        self._sleep(pending, bell)
+                        self._sleep(pending, wakeup)
         except BaseException as error:
             self.failure = self.failure or error
             self._wake_others()
@@ -148,7 +148,7 @@ class Engines:
     def _try(self, queue: Queue, step: Step, ready: float) -> float | None:
         """Do the step and return when it ended, or return None if it cannot start yet."""
         if isinstance(step, Computation):
-            return compute(step, queue.name, self._ledger)
+            return compute(step, queue.name, self._monitor)
         now = time.monotonic()
         match step:
             case Follow(other, steps):
@@ -158,7 +158,7 @@ class Engines:
                 if sent is None and now > ready + self._timeout:
                     raise timed_out([peer], self._signals.describe(channel), self._timeout)
                 if sent is not None and sent > ready:
-                    self._ledger.note(queue.name, "wait", f"wait for rank {peer}", ready, sent)
+                    self._monitor.note(queue.name, "wait", f"wait for rank {peer}", ready, sent)
                 return sent
             case Landing():
                 return queue.due if now >= queue.due else None
@@ -166,18 +166,18 @@ class Engines:
                 self._signals.send(peer, channel)
                 return now
             case Transfer():
-                start, queue.due = step.start(queue.name, ready, self._link, self._ledger)
+                start, queue.due = step.start(queue.name, ready, self._link, self._monitor)
                 return start
 
-    def _sleep(self, pending: Sequence[Queue], bell: Bell) -> None:
+    def _sleep(self, pending: Sequence[Queue], wakeup: Wakeup) -> None:
         """Until a signal comes, a transfer is due, a wait runs out, or the other thread gets further."""
-        self._sleepers[bell] = [queue.head for queue in pending if isinstance(queue.head, Follow)]
+        self._sleepers[wakeup] = [queue.head for queue in pending if isinstance(queue.head, Follow)]
         try:
             # The other thread may have moved on just before it could see us asleep, so look once more.
             if self.failure is not None or self._advance_one(pending):
                 return
             poller, wake_at = poll(), time.monotonic() + self._timeout
-            poller.register(bell.descriptor, POLLIN)
+            poller.register(wakeup.descriptor, POLLIN)
             for queue in pending:
                 step = queue.head
                 if isinstance(step, Receive):
@@ -188,15 +188,15 @@ class Engines:
             milliseconds = math.floor((wake_at - time.monotonic()) * 1000)
             if milliseconds < 1:  # finer than poll can time
                 sleep_until(wake_at)
-            elif (bell.descriptor, POLLIN) in poller.poll(milliseconds):
-                os.read(bell.descriptor, 4096)
+            elif (wakeup.descriptor, POLLIN) in poller.poll(milliseconds):
+                os.read(wakeup.descriptor, 4096)
         finally:
-            del self._sleepers[bell]
+            del self._sleepers[wakeup]
 
     def _wake_others(self) -> None:
-        for bell, follows in list(self._sleepers.items()):
+        for wakeup, follows in list(self._sleepers.items()):
             if self.failure is not None or any(follow.is_met() for follow in follows):
-                bell.ring()
+                wakeup.wake()
 
     def _ready_since(self, queue: Queue) -> float:
         return queue.ended[-1] if queue.ended else self._began

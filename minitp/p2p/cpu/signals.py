@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from select import POLLIN, poll
 
-from ...ranks.sockets import Mesh
+from ...ranks.sockets import PeerSockets
 
 _TOKEN = struct.Struct("d")  # when it was sent
 
@@ -18,17 +18,17 @@ def channel_of(stream: int, barrier: bool) -> int:
 class Signals:
     """The signals of one run of a schedule."""
 
-    def __init__(self, mesh: Mesh, name: str) -> None:
-        self._mesh, self.name = mesh, name
+    def __init__(self, sockets: PeerSockets, name: str) -> None:
+        self._sockets, self.name = sockets, name
         self._sent_at: defaultdict[tuple[int, int], list[float]] = defaultdict(list)  # by (peer, channel)
         self._lock = threading.Lock()  # both threads may wait for the same sender
 
     def send(self, peer: int, channel: int) -> None:
-        self._mesh.send(peer, channel, _TOKEN.pack(time.monotonic()), self.describe(channel))
+        self._sockets.send(peer, channel, _TOKEN.pack(time.monotonic()), self.describe(channel))
 
     def receive(self, peer: int, channel: int) -> float:
         """Wait for the peer's next signal, and return when it was sent."""
-        return _TOKEN.unpack(self._mesh.receive(peer, channel, _TOKEN.size, self.describe(channel)))[0]
+        return _TOKEN.unpack(self._sockets.receive(peer, channel, _TOKEN.size, self.describe(channel)))[0]
 
     def sent_at(self, peer: int, channel: int, number: int) -> float | None:
         """When the peer sent its signal `number`, counting from 0, or None if it has not yet. Does not wait."""
@@ -40,7 +40,7 @@ class Signals:
 
     def descriptor(self, peer: int, channel: int) -> int:
         """What to sleep on until a signal comes."""
-        return self._mesh.sockets[peer, channel].fileno()
+        return self._sockets.connections[peer, channel].fileno()
 
     def describe(self, channel: int) -> str:
         return f"a {'signal' if channel % 2 else 'barrier'} in {self.name}"

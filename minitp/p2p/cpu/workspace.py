@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...ranks.sockets import Mesh
+from ...ranks.sockets import PeerSockets
 from ..executor import with_room
 
 _SMALLEST = 2**20
@@ -19,8 +19,8 @@ _SMALLEST = 2**20
 class Workspace:
     """It grows to the largest need of any one schedule, and is less than twice that (or 1 MiB)."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, sockets: PeerSockets) -> None:
+        self._sockets = sockets
         self.arenas: dict[int, Tensor] = {}  # every rank's, as bytes
         self.nbytes = 0
 
@@ -29,9 +29,9 @@ class Workspace:
         if self.arenas and needed <= self.nbytes:
             return
         nbytes = with_room(needed, _SMALLEST)
-        files = {self._mesh.rank: _create(nbytes, self._mesh.size)}
+        files = {self._sockets.rank: _create(nbytes, self._sockets.size)}
         try:
-            files |= self._mesh.swap_files(files[self._mesh.rank], "the set-up of shared memory")
+            files |= self._sockets.swap_files(files[self._sockets.rank], "the set-up of shared memory")
             self.arenas = {
                 rank: torch.frombuffer(mmap.mmap(file, nbytes), dtype=torch.uint8) for rank, file in files.items()
             }
@@ -41,7 +41,7 @@ class Workspace:
                 raise
             held = f", beside the {self.nbytes:,} of each that it maps now" * bool(self.nbytes)
             raise _too_little(
-                nbytes, self._mesh.size, f"rank {self._mesh.rank} has no room to map them{held}"
+                nbytes, self._sockets.size, f"rank {self._sockets.rank} has no room to map them{held}"
             ) from None
         finally:
             for file in files.values():

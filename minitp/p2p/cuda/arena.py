@@ -21,7 +21,9 @@ def together(group: Group, what: str, step: Callable[[], object]) -> None:
         trouble = ""
     except (RuntimeError, ImportError, ValueError) as error:
         trouble = str(error).rstrip(".") or repr(error)
-    if troubles := {rank: text for rank, text in enumerate(group._share(f"the attempt to {what}", trouble)) if text}:
+    if troubles := {
+        rank: text for rank, text in enumerate(group.control.share(f"the attempt to {what}", trouble)) if text
+    }:
         who, text = by_text(troubles)[0]
         raise Unavailable(f"{who} could not {what}: {text}")
 
@@ -35,7 +37,7 @@ class Arena:
         self._handle = b""
         try:
             together(group, f"allocate {nbytes:,} bytes of shareable GPU memory", self._allocate)
-            handles = group._share("the exchange of IPC handles", self._handle.hex())
+            handles = group.control.share("the exchange of IPC handles", self._handle.hex())
             together(group, "map the memory of a peer's GPU", lambda: self._map(handles))
         except Unavailable:
             self.free()
@@ -45,11 +47,11 @@ class Arena:
     def free(self) -> None:
         group, gpu = self._group, self._gpu
         gpu.synchronize()
-        group._agree("the release of GPU memory")  # no rank has work in flight any more
+        group.control.agree("the release of GPU memory")  # no rank has work in flight any more
         own = self._mapped.pop(group.rank, None)
         while self._mapped:
             gpu.close(self._mapped.popitem()[1])
-        group._agree("the end of the release")  # freeing what a peer still maps is undefined
+        group.control.agree("the end of the release")  # freeing what a peer still maps is undefined
         if own is not None:
             gpu.free(own)
 
@@ -75,7 +77,7 @@ class Workspace:
     def view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         end = offset + math.prod(shape) * dtype.itemsize
         if not self._arenas or end > self._arenas[-1].nbytes:
-            self._group._agree(f"dev.symmetric({list(shape)}, {dtype})")
+            self._group.control.agree(f"dev.symmetric({list(shape)}, {dtype})")
             if offset == 0:  # this schedule has no use for the old one, so make room first
                 self.keep(0)
             try:

@@ -23,7 +23,7 @@ def all_reduce(x: Tensor, group: Group, source: str | None = None) -> Tensor:
     `source` is the text of the one-shot or the two-shot kernel, changed or not. None chooses by size.
     """
     executor = cuda_executor(group, "cuda.all_reduce")
-    x = group._checked(x)
+    x = group.checked(x)
     if x.dtype not in DTYPES:
         raise ValueError(f"x is {describe(x)}, but must be float64, float32, bfloat16 or float16.")
     kernel = _ONE_SHOT if group.size <= 2 or x.nbytes <= _ONE_SHOT_BYTES else _TWO_SHOT
@@ -31,7 +31,9 @@ def all_reduce(x: Tensor, group: Group, source: str | None = None) -> Tensor:
         raise ValueError(f"the kernel must keep the name and parameters of {_ONE_SHOT} or {_TWO_SHOT}, not {kernel}.")
     with executor.gpu.current():
         executor.gpu.load(kernel, source)
-    group._agree(f"{kernel}({describe(x)})" + (f" with source {zlib.crc32(source.encode()):08x}" if source else ""))
+    group.control.agree(
+        f"{kernel}({describe(x)})" + (f" with source {zlib.crc32(source.encode()):08x}" if source else "")
+    )
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
 
     def schedule(dev: CudaDevice) -> None:

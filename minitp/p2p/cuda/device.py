@@ -23,7 +23,7 @@ class Transfer:
     peer: int
 
 
-_Step = steps.Op | Transfer | Callable[[Stream], object]
+_Step = steps.Computation | steps.Sync | Transfer | Callable[[Stream], object]
 
 
 class CudaDevice(Device):
@@ -38,20 +38,20 @@ class CudaDevice(Device):
         self.pulled = 0
         self.layout: list[str] = []
         self.syncs: list[pairing.Sync] | None = None  # a list if the ranks are to compare them
-        self._steps: list[tuple[int, _Step]] = []
+        self.collected: list[tuple[int, _Step]] = []
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.gpu.device)
 
     def custom(self, stream: ScheduleStream, step: Callable[[Stream], object]) -> None:
         """A step that only a GPU has: `step` enqueues it on the stream that it is given."""
-        self._steps.append((stream._index, step))
+        self.collected.append((stream._index, step))
 
     def launch(self, labelled: bool = False) -> None:
         """`labelled` names each pull for the profiler."""
         streams = self.gpu.streams()
         with torch.inference_mode():
-            for index, step in self._steps:
+            for index, step in self.collected:
                 if labelled and isinstance(step, Transfer):
                     with profiler.record_function(PULL_LABEL.format(step.out.nbytes, step.peer)):
                         self._launch(streams, index, step)
@@ -60,24 +60,25 @@ class CudaDevice(Device):
 
     def release(self) -> None:
         """A device and its streams refer to each other, which would keep the tensors until a garbage collection."""
-        self._steps.clear()
+        self.collected.clear()
 
-    def _symmetric(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def workspace_view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         self.layout.append(f"dev.symmetric({list(shape)}, {dtype})")
         return self.workspace.view(offset, shape, dtype)
 
-    def _enqueue(self, stream: int, op: steps.Op) -> None:
-        step: _Step = op
-        match op:
-            case steps.Pull(out, peer, like):
-                self._check_is_here(out)
-                self.pulled += out.nbytes
-                step = Transfer(out, self.workspace.addresses(like)[peer], peer)
-            case steps.Reduce(out, parts):
-                self._check_is_here(out, parts)
+    def enqueue(self, stream: int, op: steps.Op) -> None:
+        step: _Step
+        if isinstance(op, steps.Pull):
+            self._check_is_here(op.out)
+            self.pulled += op.out.nbytes
+            step = Transfer(op.out, self.workspace.addresses(op.like)[op.peer], op.peer)
+        else:
+            step = op
+        if isinstance(op, steps.Reduce):
+            self._check_is_here(op.out, op.parts)
         if self.syncs is not None:
             pairing.note(self.syncs, stream, op)
-        self._steps.append((stream, step))
+        self.collected.append((stream, step))
 
     def _launch(self, streams: list[Stream], index: int, step: _Step) -> None:
         gpu, stream = self.gpu, streams[index]
@@ -98,10 +99,7 @@ class CudaDevice(Device):
                 gpu.launch(stream, launchers.reduce(out.data_ptr(), addresses, out.dtype, out.numel(), scale))
             case _:
                 with torch.cuda.stream(stream):
-                    if isinstance(step, steps.Computation):
-                        step.compute()
-                    elif callable(step):
-                        step(stream)
+                    step.compute() if isinstance(step, steps.Computation) else step(stream)
 
     def _check_is_here(self, *tensors: Tensor) -> None:
         """A kernel would take any address, and fault on it."""

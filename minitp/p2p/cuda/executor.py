@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 
 from ...ranks import Group, RankError
-from ...ranks.group import _check_is_group
+from ...ranks.group import check_is_group
 from ..chunks import Costs
 from ..executor import Executor, Unavailable, name_of
 from ..pairing import pair_up
@@ -28,7 +28,7 @@ class CudaExecutor(Executor):
     def __init__(self, group: Group) -> None:
         if group.size > MOST_RANKS:
             raise Unavailable(f"minitp's kernels serve up to {MOST_RANKS} ranks, and this group has {group.size}")
-        if any(group._agree("the start of the P2P layer", vote=int(os.environ.get("MINITP_P2P") == "0"))):
+        if any(group.control.agree("the start of the P2P layer", vote=int(os.environ.get("MINITP_P2P") == "0"))):
             raise Unavailable("MINITP_P2P is 0")
         self._group = group
         self._last_main: Stream | None = None
@@ -49,8 +49,8 @@ class CudaExecutor(Executor):
             """On a GPU, a mismatch would not fail where it is made, but as wrong numbers in some later schedule."""
             dev.syncs = []
             schedule(dev, *args, **kwargs)
-            self._group._agree(f"{name_of(schedule)} with {', '.join(dev.layout) or 'no symmetric memory'}")
-            pair_up(self._group._roll_call, name_of(schedule), dev, dev.syncs)
+            self._group.control.agree(f"{name_of(schedule)} with {', '.join(dev.layout) or 'no symmetric memory'}")
+            pair_up(self._group.control, name_of(schedule), dev, dev.syncs)
 
         self._run(name_of(schedule), enqueue)
 
@@ -61,21 +61,24 @@ class CudaExecutor(Executor):
 
     def _run(self, name: str, enqueue: Callable[[CudaDevice], None]) -> None:
         group = self._group
-        dev = CudaDevice(group.rank, group.size, self.gpu, self.workspace, self._flags)
+        dev = CudaDevice(group.rank, group.size, self.gpu, self.workspace, self.flags)
         try:
             self._check_can_launch()
             with self.gpu.current():
                 with torch.no_grad():
                     enqueue(dev)
                 self._follow_last_schedule()
-                dev.launch(labelled=group._ledger.spans is not None)
+                dev.launch(labelled=group.monitor.spans is not None)
                 self.workspace.keep(1)
         except BaseException:
-            group._roll_call.give_up()
+            group.control.abort()
             raise
         finally:
             dev.release()
-        group._ledger.count_schedule(name, dev.pulled, dev._symmetric_bytes)
+        group.monitor.count_schedule(name, dev.pulled, dev.symmetric_bytes)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.watch.timeout, self.flags.team.timeout_ns = seconds, round(seconds * 1e9)
 
     def failure(self) -> str | None:
         return self.watch.failure()
@@ -93,9 +96,9 @@ class CudaExecutor(Executor):
 
         This involves no other host. One that has more to do must not keep us here, nor take our exit for a mismatch.
         """
-        if self._last_main is not None and self._group._roll_call.in_step and not self.failure():
+        if self._last_main is not None and self._group.control.in_step and not self.failure():
             with suppress(DriverError), self.gpu.current():
-                self.gpu.finishes(self._last_main, self._group._roll_call.timeout)
+                self.gpu.finishes(self._last_main, self._group.control.timeout)
 
     def _load(self) -> None:
         self.gpu = Gpu(self._group.device)
@@ -104,18 +107,18 @@ class CudaExecutor(Executor):
                 self.gpu.load(kernel)
 
     def _connect(self) -> None:
-        group, gpu, timeout = self._group, self.gpu, self._group._roll_call.timeout
+        group, gpu, timeout = self._group, self.gpu, self._group.control.timeout
         self._tables = Arena(group, gpu, PAGE)  # apart from the workspace, so that growing that loses no flag
         self._tables.local.zero_()
         gpu.synchronize()
-        group._agree("the clearing of the flags")  # or a late rank would wipe out an early peer's signal
+        group.control.agree("the clearing of the flags")  # or a late rank would wipe out an early peer's signal
 
         self.watch = Watch(gpu, group.rank, timeout)
-        self._flags = Flags(group.rank, self._tables.addresses, self.watch.table, timeout)
+        self.flags = Flags(group.rank, self._tables.addresses, self.watch.table, timeout)
         held, probe = [self._tables], None
         try:
             held.append(Arena(group, gpu, PROBE_BYTES))
-            probe = Probe(group, gpu, held[-1], self._flags, self._tables.local)
+            probe = Probe(group, gpu, held[-1], self.flags, self._tables.local)
             self._link_bandwidth = probe.run()
         except Unavailable as reason:
             self.watch.stop()
@@ -129,11 +132,11 @@ class CudaExecutor(Executor):
     def _note_faulty_link(self, reason: str, spoilt_the_gpu: bool) -> None:
         """Raises unless these processes can go on over NCCL."""
         group = self._group
-        group._no_p2p = group._faulty_link = reason
-        nccl_uses_it = group._has_nccl and os.environ.get("NCCL_P2P_DISABLE") != "1"
+        group.transport.no_p2p = group.transport.faulty_link = reason
+        nccl_uses_it = group.transport.has_nccl and os.environ.get("NCCL_P2P_DISABLE") != "1"
         # After a stuck transfer, every synchronisation, and every kernel yet to be loaded, would wait for it or fail.
-        if any(group._agree("the end of the probe", vote=int(spoilt_the_gpu or nccl_uses_it))):
-            group._roll_call.give_up()
+        if any(group.control.agree("the end of the probe", vote=int(spoilt_the_gpu or nccl_uses_it))):
+            group.control.abort()
             raise RankError(
                 f"{reason}. These processes cannot go on, and NCCL must not use that link either. The next ranks.run "
                 "starts new ones that avoid it. Under torchrun, set MINITP_P2P=0 and NCCL_P2P_DISABLE=1 for that."
@@ -154,8 +157,8 @@ class CudaExecutor(Executor):
 
 
 def cuda_executor(group: Group, what: str) -> CudaExecutor:
-    _check_is_group(group)
-    if not group._on_gpu:
+    check_is_group(group)
+    if not group.transport.on_gpu:
         raise ValueError(
             f"{what} needs GPU ranks, and these are on the CPU. check_on_host runs a kernel without a GPU."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..streams import _STREAM_NAMES
+from ..streams import STREAM_NAMES
 
 MOST_RANKS = 8  # as in flags.cuh
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)  # in the order of numbers.cuh
@@ -17,7 +17,7 @@ _MOST_BLOCKS = 2**16
 
 # The table of flags has a slot for each stream's signals, one for each stream's barriers, and one for each block of an
 # all-reduce. Blocks that wait for their namesakes on other ranks must all fit on the GPU at once; a T4 has 40 SMs.
-_BARRIERS, _ALL_REDUCE = len(_STREAM_NAMES), 2 * len(_STREAM_NAMES)
+_BARRIERS, _ALL_REDUCE = len(STREAM_NAMES), 2 * len(STREAM_NAMES)
 _MEETING_BLOCKS = 32
 GEMM_SLOT = _ALL_REDUCE + _MEETING_BLOCKS  # the flag-waiting GEMM has flags of its own, and uses this only to report
 TABLE_BYTES = (GEMM_SLOT + 1) * MOST_RANKS * 8
@@ -58,23 +58,23 @@ class Flags:
     """One rank's launchers of the kernels that use flags. It counts the epochs, so launch all that it returns."""
 
     def __init__(self, rank: int, tables: Sequence[int], late: int, timeout: float) -> None:
-        self._team = Team(_buffers(tables), late, round(timeout * 1e9), rank, len(tables))
+        self.team = Team(_buffers(tables), late, round(timeout * 1e9), rank, len(tables))
         self._epochs: Counter[tuple[object, ...]] = Counter()
 
     def signal(self, stream: int, peer: int) -> Launch:
         epoch = self._next("to", peer, stream)
-        return Launch("signal_peer", 1, 1, (self._team, c_int(stream), c_int(peer), epoch), is_urgent=True)
+        return Launch("signal_peer", 1, 1, (self.team, c_int(stream), c_int(peer), epoch), is_urgent=True)
 
     def wait(self, peer: int, its_stream: int) -> Launch:
         epoch = self._next("from", peer, its_stream)
-        return Launch("wait_for_peer", 1, 1, (self._team, c_int(its_stream), c_int(peer), epoch))
+        return Launch("wait_for_peer", 1, 1, (self.team, c_int(its_stream), c_int(peer), epoch))
 
     def barrier(self, stream: int) -> Launch:
-        return Launch("barrier", 1, 32, (self._team, c_int(_BARRIERS + stream), self._next("barrier", stream)))
+        return Launch("barrier", 1, 32, (self.team, c_int(_BARRIERS + stream), self._next("barrier", stream)))
 
     def all_reduce(self, kernel: str, out: int, staged: Sequence[int], dtype: torch.dtype, length: int) -> Launch:
         """The grid follows from the input alone, so it is the same on every rank."""
-        meeting = self._team, c_int(_ALL_REDUCE), self._next("all-reduce", step=_EPOCHS_PER_ALL_REDUCE)
+        meeting = self.team, c_int(_ALL_REDUCE), self._next("all-reduce", step=_EPOCHS_PER_ALL_REDUCE)
         data = c_uint64(out), _buffers(staged), c_int(DTYPES.index(dtype)), c_uint64(length)
         return Launch(kernel, _blocks(length * dtype.itemsize, _MEETING_BLOCKS), _THREADS, (*meeting, *data))
 
@@ -94,7 +94,7 @@ def late_peers(table: bytes) -> list[tuple[int, str]]:
             found.add((peer, f"all-reduce {epoch // _EPOCHS_PER_ALL_REDUCE}"))
         elif epoch:
             kind = "signal" if slot < _BARRIERS else "barrier"
-            found.add((peer, f"{kind} {epoch} of its stream `{_STREAM_NAMES[slot % _BARRIERS]}`"))
+            found.add((peer, f"{kind} {epoch} of its stream `{STREAM_NAMES[slot % _BARRIERS]}`"))
     return sorted(found)
 
 

@@ -56,7 +56,7 @@ def multiply_on_arrival(
 def gather_and_multiply_in_one_gemm(shard: Tensor, weight: Tensor, group: Group, chunks: int = 1) -> Tensor:
     """shard [rows, K], weight [K, N] -> [size * rows, N]."""
     executor = cuda_executor(group, "the flag-waiting GEMM")
-    shard, weight = group._checked(shard), group._checked(weight)
+    shard, weight = group.checked(shard), group.checked(weight)
     fits = shard.dim() == weight.dim() == 2 and shard.shape[1] == len(weight) and shard.dtype == weight.dtype
     if not (fits and shard.numel() and 0 < weight.numel() < 2**31 and shard.dtype.itemsize <= 4 and chunks >= 1):
         raise ValueError(f"the flag-waiting GEMM cannot do {describe(shard)} @ {describe(weight)} in {chunks} chunks.")
@@ -69,7 +69,7 @@ def gather_and_multiply_in_one_gemm(shard: Tensor, weight: Tensor, group: Group,
     arrived[group.rank].fill_(1)
 
     def multiply(flags: Tensor) -> None:
-        late, timeout = executor.watch.table + 8 * MOST_RANKS * GEMM_SLOT, group._roll_call.timeout
+        late, timeout = executor.watch.table + 8 * MOST_RANKS * GEMM_SLOT, group.control.timeout
         multiply_on_arrival((out, gathered, weight, flags), group.rank, piece_rows, tile, gpu.sms, late, timeout)
 
     # Triton compiles at the first launch. Get that over with now, while no peer's kernel is waiting for us.

@@ -81,7 +81,7 @@ class Probe:
 
     def _finish(self) -> None:
         self.spoilt_the_gpu = True
-        if not self._gpu.finishes(self._stream, min(_PATIENCE, self._group._roll_call.timeout / 2)):
+        if not self._gpu.finishes(self._stream, min(_PATIENCE, self._group.control.timeout / 2)):
             raise RuntimeError("the transfer never finished")
         self.spoilt_the_gpu = False
 

@@ -13,7 +13,7 @@ KERNELS = (
     "one_shot_all_reduce",
     "two_shot_all_reduce",
 )
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ENTRY = re.compile(r'extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)\s*\(')
 
 
@@ -40,7 +40,7 @@ def entry_of(source: str) -> str:
     """The name of the kernel that `source` defines."""
     if not isinstance(source, str):
         raise TypeError(f"expected a kernel's source text, not a {type(source).__name__}.")
-    names = _ENTRY.findall(_COMMENT.sub(" ", source))
+    names = _ENTRY.findall(COMMENT.sub(" ", source))
     if len(names) != 1:
         hint = f" For its text, use kernel_source({source!r})." if source in KERNELS else ""
         raise ValueError(

@@ -169,9 +169,9 @@ def test_too_little_gpu_memory_on_one_rank_is_named_on_all(stand_in):
         x = ones(group, 10 * 2**20)
         with pytest.raises(MemoryError, match=r"rank 1 could not allocate 50,331,648 bytes.*OUT_OF_MEMORY.*'ring'"):
             p2p.run(group, schedules.all_reduce, x, x)
-        group._roll_call.in_step, group._roll_call.agree, driver.may_leak = True, lambda call, vote=0: [vote], True
-        group._executor.watch.stop()
-        group._executor = None
+        group.control.in_step, group.control.agree, driver.may_leak = True, lambda call, vote=0: [vote], True
+        group.transport.executor.watch.stop()
+        group.transport.executor = None
         return driver.memory.leaks()
 
     assert stand_in(2, run, by_rank={1: {"most_bytes": 2**25}}) == [[("device", 2**21), ("imported", 2**21)]] * 2

@@ -77,7 +77,7 @@ import os, sys
 os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1][int(os.environ["RANK"])]
 import minitp
 group = minitp.init()
-print(group.device, group._has_nccl)
+print(group.device, group.transport.has_nccl)
 """
 
 
@@ -89,7 +89,7 @@ def test_gpus_are_told_apart_by_uuid_when_each_process_sees_only_a_gpu_0(machine
 
 def sum_and_report(group):
     total = group.all_reduce(torch.ones(1, device=group.device)).item()
-    return total, group._has_nccl, os.environ.get("NCCL_P2P_DISABLE"), why_unavailable(group)
+    return total, group.transport.has_nccl, os.environ.get("NCCL_P2P_DISABLE"), why_unavailable(group)
 
 
 @pytest.mark.parametrize(
@@ -151,13 +151,13 @@ def test_a_kernel_that_times_out_names_its_peer_and_the_next_run_works(machine):
 def test_closing_the_ranks_unmaps_before_it_frees(machine, tmp_path):
     def prepare(group):
         checks.fused_ops(group, 1)
-        real_close, driver = group._executor.close, machines.drivers[0]
+        real_close, driver = group.transport.executor.close, machines.drivers[0]
 
         def close():
             real_close()
             (tmp_path / str(group.rank)).write_text(repr((driver.memory.live, driver.complaints)))
 
-        group._executor.close = close
+        group.transport.executor.close = close
 
     machine(gpus=2)
     with minitp.launch(2, device="cuda") as ranks:

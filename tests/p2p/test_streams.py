@@ -13,7 +13,7 @@ import minitp
 from minitp import p2p
 from minitp.p2p import schedules
 from minitp.p2p._chunks import Costs, choose_chunks, halving
-from tests.helpers import PATIENCE, values
+from tests.helpers import PATIENCE, eventually, values
 
 
 @given(st.integers(0, 5000), st.integers(1, 70))
@@ -86,7 +86,10 @@ def test_the_copier_runs_while_a_matmul_does(pool):
     assert pool(2).run(run) == [[3, 6], [3, 6]]
 
 
-def test_a_waiting_stream_does_not_hold_up_the_others(pool):
+@pytest.mark.parametrize("copier_dozes_off", [False, True])
+def test_a_waiting_stream_does_not_hold_up_the_others(pool, tmp_path, copier_dozes_off):
+    asleep = tmp_path / "asleep"
+
     def schedule(dev, out):
         (peer,) = dev.peers()
         first, second = dev.next_compute_stream(), dev.next_compute_stream()
@@ -100,12 +103,28 @@ def test_a_waiting_stream_does_not_hold_up_the_others(pool):
         dev.join()
         dev.main.barrier()
 
-    def run(group):
-        out = torch.zeros(1)
-        p2p.run(group, schedule, out)
-        return out.item()
+    def run(world):
+        group = minitp.init(world.process_group, timeout=3600)  # so that only a wake-up can end a sleep
+        out, engines, delays = torch.zeros(1), p2p.cpu._engines, []
 
-    assert pool(2).run(run) == [2, 1]
+        def late_poll(real=engines.poll):
+            """The copier is about to sleep on a socket, from which the other thread meanwhile takes its signal."""
+            if threading.current_thread() is not threading.main_thread() and copier_dozes_off and not group.rank:
+                asleep.touch()
+                delays.append(time.sleep(0.6))
+            return real()
+
+        def late_send(*args, real=engines.Signals.send):
+            if group.rank and copier_dozes_off:
+                eventually(asleep.exists)
+            real(*args)
+
+        with mock.patch.object(engines, "poll", late_poll), mock.patch.object(engines.Signals, "send", late_send):
+            p2p.run(group, schedule, out)
+        return out.item(), bool(delays)
+
+    (first, was_delayed), (second, _) = pool(2).run(run)
+    assert (first, second, was_delayed) == (2, 1, copier_dozes_off)
 
 
 @pytest.mark.parametrize("slow", [0, 1])

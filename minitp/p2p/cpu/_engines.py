@@ -120,7 +120,7 @@ class Engines:
     def __init__(self, signals: Signals, link: Link, ledger: Ledger, timeout: float) -> None:
         self._signals, self._link, self._ledger, self._timeout = signals, link, ledger, timeout
         self._began = time.monotonic()
-        self._sleepers: dict[Bell, list[Follow]] = {}  # and what each would like to be woken for
+        self._sleepers: dict[Bell, list[Step]] = {}  # and the steps that each is held up at
         self.failure: BaseException | None = None
 
     def serve(self, queues: Sequence[Queue], bell: Bell) -> None:
@@ -155,6 +155,8 @@ class Engines:
                 return other.ended[steps - 1] if step.is_met() else None
             case Receive(peer, channel, number):
                 sent = self._signals.sent_at(peer, channel, number)
+                if sent is None:
+                    self._wake_others()  # we may have read an earlier signal, which the other thread sleeps on
                 if sent is None and now > ready + self._timeout:
                     raise timed_out([peer], self._signals.describe(channel), self._timeout)
                 if sent is not None and sent > ready:
@@ -171,7 +173,7 @@ class Engines:
 
     def _sleep(self, pending: Sequence[Queue], bell: Bell) -> None:
         """Until a signal comes, a transfer is due, a wait runs out, or the other thread gets further."""
-        self._sleepers[bell] = [queue.head for queue in pending if isinstance(queue.head, Follow)]
+        self._sleepers[bell] = [queue.head for queue in pending]
         try:
             # The other thread may have moved on just before it could see us asleep, so look once more.
             if self.failure is not None or self._advance_one(pending):
@@ -194,9 +196,14 @@ class Engines:
             del self._sleepers[bell]
 
     def _wake_others(self) -> None:
-        for bell, follows in list(self._sleepers.items()):
-            if self.failure is not None or any(follow.is_met() for follow in follows):
+        for bell, steps in list(self._sleepers.items()):
+            if self.failure is not None or any(map(self._can_end, steps)):
                 bell.ring()
+
+    def _can_end(self, step: Step) -> bool:
+        if isinstance(step, Receive):
+            return self._signals.has_read(step.peer, step.channel, step.number)
+        return isinstance(step, Follow) and step.is_met()
 
     def _ready_since(self, queue: Queue) -> float:
         return queue.ended[-1] if queue.ended else self._began

@@ -38,6 +38,10 @@ class Signals:
                 times.append(self.receive(peer, channel))
             return times[number] if number < len(times) else None
 
+    def has_read(self, peer: int, channel: int, number: int) -> bool:
+        """Whether `sent_at` has taken that signal out of its socket."""
+        return number < len(self._sent_at[peer, channel])
+
     def descriptor(self, peer: int, channel: int) -> int:
         """What to sleep on until a signal comes."""
         return self._mesh.sockets[peer, channel].fileno()

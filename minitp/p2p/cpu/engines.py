@@ -120,7 +120,7 @@ class Engines:
     def __init__(self, signals: Signals, link: Link, monitor: Monitor, timeout: float) -> None:
         self._signals, self._link, self._monitor, self._timeout = signals, link, monitor, timeout
         self._began = time.monotonic()
-        self._sleepers: dict[Wakeup, list[Follow]] = {}  # and what each would like to be woken for
+        self._sleepers: dict[Wakeup, list[Step]] = {}  # and the steps that each is held up at
         self.failure: BaseException | None = None
 
     def serve(self, queues: Sequence[Queue], wakeup: Wakeup) -> None:
@@ -155,6 +155,8 @@ class Engines:
                 return other.ended[steps - 1] if step.is_met() else None
             case Receive(peer, channel, number):
                 sent = self._signals.sent_at(peer, channel, number)
+                if sent is None:
+                    self._wake_others()  # we may have read an earlier signal, which the other thread sleeps on
                 if sent is None and now > ready + self._timeout:
                     raise timed_out([peer], self._signals.describe(channel), self._timeout)
                 if sent is not None and sent > ready:
@@ -171,7 +173,7 @@ class Engines:
 
     def _sleep(self, pending: Sequence[Queue], wakeup: Wakeup) -> None:
         """Until a signal comes, a transfer is due, a wait runs out, or the other thread gets further."""
-        self._sleepers[wakeup] = [queue.head for queue in pending if isinstance(queue.head, Follow)]
+        self._sleepers[wakeup] = [queue.head for queue in pending]
         try:
             # The other thread may have moved on just before it could see us asleep, so look once more.
             if self.failure is not None or self._advance_one(pending):
@@ -194,9 +196,14 @@ class Engines:
             del self._sleepers[wakeup]
 
     def _wake_others(self) -> None:
-        for wakeup, follows in list(self._sleepers.items()):
-            if self.failure is not None or any(follow.is_met() for follow in follows):
+        for wakeup, steps in list(self._sleepers.items()):
+            if self.failure is not None or any(map(self._can_end, steps)):
                 wakeup.wake()
+
+    def _can_end(self, step: Step) -> bool:
+        if isinstance(step, Receive):
+            return self._signals.has_read(step.peer, step.channel, step.number)
+        return isinstance(step, Follow) and step.is_met()
 
     def _ready_since(self, queue: Queue) -> float:
         return queue.ended[-1] if queue.ended else self._began

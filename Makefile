@@ -1,13 +1,19 @@
 # Every target does its own set-up. To choose the interpreter: make lab PYTHON=python3.12
 BIN := .venv/bin
 
-.PHONY: lab test lint bench notebooks venv
+.PHONY: lab test quick lint bench notebooks venv
 
 lab: venv
 	$(BIN)/minitp lab $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --nbval tests notebooks $(ARGS)
+
+# What to run on every change: the engine, the ops, the checker and the package's structure.
+QUICK := tests/test_structure.py tests/released tests/p2p/test_streams.py tests/p2p/test_workspace.py \
+	tests/ranks/test_group.py tests/stages/test_ops.py tests/analysis/test_checker.py tests/analysis/test_simulator.py
+quick: lint
+	$(BIN)/pytest -n 2 --dist loadfile -q $(QUICK) $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

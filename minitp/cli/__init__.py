@@ -1,22 +1,16 @@
 """The `minitp` command."""
 
-import json
 import sys
-import time
-from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from .. import __version__
-from ..bench import format_case, run_benchmark
 from ..p2p import cuda
 from ..ranks import RankError
-from ..ranks.launcher import MOST_RANKS
+from .analysis import predict
 from .course import autograder, grade, init, lab
-from .options import Json as _Json
-from .predict import predict
+from .machine import bench, doctor, kernels
 from .training import generate, train
 
 __all__ = ["main"]
@@ -37,77 +31,10 @@ def _minitp(
     """From naive tensor parallelism to async-TP."""
 
 
-_app.command("init")(init)
-_app.command("lab", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
-_app.command("grade")(grade)
-_app.command("autograder")(autograder)
-
-
-@_app.command("bench")
-def _bench(
-    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds: under a minute.")] = False,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    ranks: Annotated[
-        int | None, typer.Option(min=1, max=MOST_RANKS, help="How many ranks.", show_default="2, or one for each GPU")
-    ] = None,
-    flag_gemm: Annotated[bool, typer.Option("--flag-gemm", help="On several GPUs, time the Triton GEMM too.")] = False,
-    as_json: _Json = False,
-) -> None:
-    """Time the stages and the fused ops, beside the same work with no communication."""
-
-    def show(case: dict[str, Any]) -> None:
-        print(format_case(case) + "\n", file=sys.stderr if as_json else sys.stdout, flush=True)
-
-    report = run_benchmark(device, ranks, quick, flag_gemm, show)
-    if as_json:
-        print(json.dumps(report, indent=2))
-
-
-@_app.command("kernels")
-def _kernels(
-    out: Annotated[Path, typer.Option(help="The folder to write to.")],
-    arch: Annotated[str, typer.Option(help="sm_75 is a T4, sm_80 an A100, sm_90 an H100, sm_100 a B200.")] = "sm_90",
-) -> None:
-    """Compile each CUDA C++ kernel to a .ptx and a .cubin file. It needs no GPU."""
-    compiled = [cuda.compile_kernel(cuda.kernel_source(name), arch) for name in cuda.KERNELS]
-    out.mkdir(parents=True, exist_ok=True)
-    for kernel in compiled:
-        (out / f"{kernel.name}.ptx").write_text(kernel.ptx)
-        (out / f"{kernel.name}.cubin").write_bytes(kernel.cubin)
-        print(f"{out / kernel.name}.ptx and .cubin, for {arch}")
-
-
-@_app.command("doctor")
-def _doctor(
-    full: Annotated[bool, typer.Option("--full", help="Run every check too, in under 15 minutes.")] = False,
-    report: Annotated[
-        Path | None, typer.Option(help="The new file for --full's report.", show_default="minitp-doctor-DATE-TIME.txt")
-    ] = None,
-    as_json: _Json = False,
-) -> None:
-    """Show this machine's devices, links and shared memory, and what minitp will do with them."""
-    from ..doctor.full import run_all, tally
-    from ..doctor.survey import format_survey, survey
-
-    if not full:
-        if report is not None:
-            raise ValueError("--report goes with --full.")
-        found = survey()
-        print(json.dumps(found, indent=2) if as_json else format_survey(found))
-        raise typer.Exit(int("error" in found["link"]))
-
-    report = report or Path(time.strftime("minitp-doctor-%Y%m%d-%H%M%S.txt"))
-    progress = sys.stderr if as_json else sys.stdout
-    outcomes = run_all(report, lambda outcome: print(outcome.headline(), file=progress, flush=True))
-    print(f"\n{tally(outcomes)}. The report is in {report}.", file=progress)
-    if as_json:
-        print(json.dumps([asdict(outcome) for outcome in outcomes], indent=2))
-    raise typer.Exit(int(any(outcome.status in ("failed", "not run") for outcome in outcomes)))
-
-
-_app.command("predict")(predict)
-_app.command("train")(train)
-_app.command("generate")(generate)
+_app.command()(init)
+_app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
+for _command in (grade, autograder, bench, kernels, doctor, predict, train, generate):
+    _app.command()(_command)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING
 
-from ..profiling.timelines import new_figure
+from .style import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,9 +1,10 @@
 """Diagrams, in one visual language: a colour for each rank's data, and the timelines' colours for what ranks do."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..profiling.timelines import _LEGEND, COLOURS, new_figure
+from .style import COLOURS, activity_keys, new_figure, with_legend
+from .timeline import Bar, draw_lanes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +35,7 @@ def draw_split(rows: Mapping[str, str]) -> "Figure":
         keys["partial: not yet summed"] = {"facecolor": "white", "hatch": "///"}
     if any(">" in equation for equation in rows.values()):
         keys["transfer"] = {"facecolor": COLOURS["transfer"]}
-    return _with_legend(figure, keys)
+    return with_legend(figure, keys)
 
 
 def _draw_equation(panel: "Axes", words: Sequence[str]) -> float:
@@ -104,7 +105,7 @@ def draw_grid(
         panel.set_title(title, loc="left", fontsize=10)
         panel.tick_params(length=0)
         panel.spines[:].set_visible(False)
-    return _with_legend(figure, {f"rank {rank}'s": {"facecolor": RANK_COLOURS[rank]} for rank in sorted(seen)})
+    return with_legend(figure, {f"rank {rank}'s": {"facecolor": RANK_COLOURS[rank]} for rank in sorted(seen)})
 
 
 def draw_schedule(plans: Mapping[str, Mapping[str, Sequence[tuple[float, float, str, str]]]]) -> "Figure":
@@ -113,23 +114,8 @@ def draw_schedule(plans: Mapping[str, Mapping[str, Sequence[tuple[float, float, 
     figure = new_figure(10, sum(heights) + 0.35 * len(plans) + 0.8)
     panels = figure.subplots(len(plans), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (title, lanes) in zip(panels, plans.items(), strict=True):
-        for row, spans in enumerate(lanes.values()):
-            for start, end, activity, text in spans:
-                panel.barh(row, end - start, 0.8, start, color=COLOURS[activity], edgecolor="white")
-                ink = "white" if activity == "compute" else "black"
-                panel.text((start + end) / 2, row, text, ha="center", va="center", fontsize=8, color=ink)
-        panel.set_yticks(range(len(lanes)), list(lanes), fontsize=9)
-        panel.set(ylim=(len(lanes) - 0.4, -0.6), xticks=[])
+        draw_lanes(panel, {name: [Bar(*bar) for bar in bars] for name, bars in lanes.items()})
+        panel.set_xticks([])
         panel.set_title(title, loc="left", fontsize=10)
-        panel.tick_params(length=0)
-        panel.spines[["top", "right", "left"]].set_visible(False)
-    panels[-1].set_xlabel("time (a sketch, with no scale)")
-    return _with_legend(figure, {name: {"facecolor": COLOURS[activity]} for activity, name in _LEGEND.items()})
-
-
-def _with_legend(figure: "Figure", keys: Mapping[str, dict[str, Any]]) -> "Figure":
-    from matplotlib.patches import Patch
-
-    patches = [Patch(label=name, edgecolor="black", linewidth=0.4, **style) for name, style in keys.items()]
-    figure.legend(handles=patches, loc="outside upper right", ncols=len(patches), frameon=False, fontsize=9)
-    return figure
+    panels[-1].set(xlabel="time (a sketch, with no scale)", xlim=(0, None))
+    return with_legend(figure, activity_keys())

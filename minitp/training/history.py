@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..profiling.timelines import new_figure
+from ..figures.style import new_figure
 
 _BLUE, _VERMILION = "#0072B2", "#D55E00"  # from Okabe and Ito's palette, like the timelines
 

@@ -11,6 +11,7 @@ import minitp
 from minitp import analysis, p2p
 from minitp.analysis.recorder.device import RecordingDevice
 from minitp.p2p import schedules, steps
+from minitp.p2p.chunks import Costs, choose_chunks
 from minitp.stages import resolve_stage
 
 
@@ -106,3 +107,35 @@ def test_removing_a_signal_with_its_wait_is_caught():
     pair = {line for _, call, line in synchronisations() if call in ("signal", "wait")}
     assert (len(pair), without(pair, "multiply_and_scatter")) == (2, {"race"})
     assert {schedule for schedule, _, _ in synchronisations()} == set(schedules.__all__)
+
+
+def mlp(group, rows=128, chunks=None):
+    (hidden,) = minitp.all_gather_matmul(torch.empty(rows, 8).fill_(1), [torch.ones(8, 4)], group, chunks=chunks)
+    return minitp.matmul_reduce_scatter(hidden.relu(), torch.ones(4, 8), group, chunks=chunks)
+
+
+def test_chunks_none_is_checked_on_every_path_and_the_report_says_so():
+    report = analysis.check(mlp, 3)
+    assert (report.ok, report.chunks) == (True, [0, 1, 2, 3, 4])  # down to pieces of 16 rows
+    assert str(report).endswith("For chunks=None, it checked the blocking path, and 1 to 4 overlapped pieces.")
+    assert "chunks=None" not in str(analysis.check(mlp, 3, chunks=2))
+    slowest_link = Costs(flops=1, memory_bandwidth=1e30, link_bandwidth=1e-9, piece_overhead=0)
+    assert choose_chunks(slowest_link, 3, 128, 8, 32, 4) == 4
+
+
+def test_a_race_that_only_several_pieces_have_is_found_with_chunks_none(monkeypatch):
+    def faulty(dev, outs, gathered, shard, weights, pieces, sums, real=schedules.gather_and_multiply):
+        if len(pieces) == 3:
+            dev.join = lambda: None
+        real(dev, outs, gathered, shard, weights, pieces, sums)
+
+    monkeypatch.setattr(schedules, "gather_and_multiply", faulty)
+    assert "in flight" in {finding.kind for finding in analysis.check(mlp, 2)}
+    assert analysis.check(mlp, 2, rows=32).ok
+
+
+def test_paths_with_too_many_steps_are_named_and_the_rest_are_checked(monkeypatch):
+    monkeypatch.setattr("minitp.analysis.recorder.record.MOST_STEPS", 400)
+    report = analysis.check(mlp, 3)
+    assert 0 < len(report.chunks) < 5
+    assert report.warnings == [f"Warning: {len(report.chunks)} or more pieces are too many steps to check on 3 ranks."]

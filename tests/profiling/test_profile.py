@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import minitp
+from minitp.figures.style import COLOURS
 from minitp.profiling import RankSummary, Span, Trace, plot_timelines, summary_table
-from minitp.profiling.timelines import COLOURS
 
 SPANS = [
     Span(0, "main", "compute", "mm", 0.0, 0.004),

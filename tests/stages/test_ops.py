@@ -153,8 +153,9 @@ def delayed(call, real):
         time.sleep(0.002)
         return real(*args, **kwargs)
 
-    with mock.patch(call, late):
+    with mock.patch(call, side_effect=late) as patched:
         yield
+    assert patched.call_count >= 100, f"{call} was not what the ops called, so nothing was delayed"
 
 
 @pytest.mark.parametrize("chunks", [None, 2])

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ...profiling.timelines import COLOURS, new_figure
+from ...figures.style import activity_keys, new_figure, with_legend
+from ...figures.timeline import Bar, draw_lanes
 from ..recorder.order import Order
 from ..recorder.steps import LANES, Step
 
@@ -17,13 +18,10 @@ _ACTIVITY = {
     "collective": "transfer",
 }
 _ACTIVITY |= dict.fromkeys(("signal", "wait", "barrier"), "wait")
-_MARK = "black"
 _MARGIN, _MOST_LABELS = 6, 30
 
 
 def draw(kind: str, marked: list[Step], order: Order) -> "Figure":
-    from matplotlib.patches import Patch
-
     possible = order.sorted()
     starts, stuck = _earliest_starts(order, possible, marked, {}), order.needs.keys() - set(possible)
     if kind in ("race", "in flight"):  # nothing orders the two, so the earlier may be as late as the other
@@ -32,33 +30,27 @@ def draw(kind: str, marked: list[Step], order: Order) -> "Figure":
     left = max(0, min(starts[step] for step in marked) - _MARGIN)
     right = max(starts[step] for step in marked) + 1 + _MARGIN
     shown = [s for s, at in starts.items() if s.rank in ranks and left <= at < right and _is_drawn(s, marked)]
-    rows = {lane: row for row, lane in enumerate(sorted({(step.rank, step.lane) for step in shown}))}
+    lanes: dict[str, list[Bar]] = {}
+    for step in sorted(shown, key=lambda step: (step.rank, step.lane)):
+        is_marked = step in marked
+        word = step.kind if step.kind in ("allocate", "return", "result") else step.name.split()[0]
+        text = f"{'AB'[marked.index(step)]}: {word}" if is_marked else word * (right - left <= _MOST_LABELS)
+        activity, is_pale = _ACTIVITY.get(step.kind, "wait"), step in stuck and not is_marked
+        bar = Bar(starts[step], starts[step] + 1, activity, text[:10], is_marked, is_pale)
+        lanes.setdefault(f"rank {step.rank}  {LANES[step.lane]}", []).append(bar)
 
-    figure = new_figure(10, 0.4 * len(rows) + 1.9)
+    figure = new_figure(10, 0.4 * len(lanes) + 1.9)
     panel = figure.subplots()
-    for step in shown:
-        row, colour = rows[step.rank, step.lane], COLOURS[_ACTIVITY.get(step.kind, "wait")]
-        edge = {"edgecolor": _MARK, "linewidth": 3, "zorder": 3} if step in marked else {"edgecolor": "white"}
-        panel.barh(row, 1, 0.7, starts[step], color=colour, alpha=0.3 if step in stuck - set(marked) else 1, **edge)
-        if right - left <= _MOST_LABELS or step in marked:
-            word = step.kind if step.kind in ("allocate", "return", "result") else step.name.split()[0]
-            label = f"{'AB'[marked.index(step)]}: {word}" if step in marked else word
-            ink = "white" if colour == COLOURS["compute"] and step not in stuck else "black"
-            panel.text(starts[step] + 0.5, row, label[:10], ha="center", va="center", fontsize=7, color=ink, zorder=4)
-    panel.set_yticks(list(rows.values()), [f"rank {rank}  {LANES[lane]}" for rank, lane in rows], fontsize=8)
-    panel.set(xlim=(left, max(starts[step] for step in shown) + 1.1), ylim=(len(rows) - 0.4, -0.6))
+    draw_lanes(panel, lanes, text_size=7)
+    panel.set_xlim(left, max(starts[step] for step in shown) + 1.1)
     panel.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     panel.set_xlabel(
         "steps, in one order that the schedule allows (no time scale)" + "; pale ones never run" * bool(stuck)
     )
-    panel.spines[["top", "right", "left"]].set_visible(False)
     names = "".join(f"\n{letter}: {step}"[:125].replace("$", r"\$") for letter, step in zip("AB", marked, strict=False))
     panel.set_title(f"{kind.capitalize()}{names}", loc="left", fontsize=9)
-    labels = {"compute": "compute", "transfer": "transfer", "wait": "signal, wait or barrier"}
-    patches = [Patch(color=COLOURS[activity], label=label) for activity, label in labels.items()]
-    patches.append(Patch(facecolor="white", edgecolor=_MARK, linewidth=2, label="the finding"))
-    figure.legend(handles=patches, loc="outside lower right", ncols=4, frameon=False)
-    return figure
+    keys = activity_keys(wait="signal, wait or barrier") | {"the finding": {"facecolor": "white", "linewidth": 2}}
+    return with_legend(figure, keys, below=True)
 
 
 def _is_drawn(step: Step, marked: list[Step]) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ...profiling.timelines import new_figure
+from ...figures.style import new_figure
 from ...ranks.errors import describe
 from .exercise import Mistake
 

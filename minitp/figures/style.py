@@ -1,0 +1,32 @@
+"""What all figures share: how they are made, the colours of activities, and the legend."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# From Okabe and Ito's palette for colour-blind readers.
+COLOURS = {"compute": "#0072B2", "transfer": "#E69F00", "wait": "#C4C4C4"}
+Keys = dict[str, dict[str, Any]]  # a legend: each label, with the style of its patch
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """A figure that a notebook shows once, when it is a cell's value, and that `savefig` writes anywhere."""
+    from .notebook import NotebookFigure  # matplotlib is slow to import, and no rank needs it
+
+    return NotebookFigure(figsize=(width, height), layout="constrained")
+
+
+def activity_keys(wait: str = "waiting") -> Keys:
+    return {wait if activity == "wait" else activity: {"facecolor": colour} for activity, colour in COLOURS.items()}
+
+
+def with_legend(figure: "Figure", keys: Mapping[str, dict[str, Any]], below: bool = False) -> "Figure":
+    from matplotlib.patches import Patch
+
+    outline: dict[str, Any] = {"edgecolor": "black", "linewidth": 0.4}
+    patches = [Patch(label=name, **outline | style) for name, style in keys.items()]
+    place: Any = "outside lower right" if below else "outside upper right"
+    figure.legend(handles=patches, loc=place, ncols=len(patches), frameon=False, fontsize=9)
+    return figure

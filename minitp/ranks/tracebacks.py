@@ -44,7 +44,9 @@ def _lines(error: BaseException) -> list[str]:
 
 def cell_sources() -> dict[str, list[str]]:
     """The lines of code that has no file, such as notebook cells. Tracebacks on the ranks need them."""
-    return {name: entry[2] for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None}
+    entries = {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None}
+    entries |= getattr(linecache, "_ipython_cache", {})  # IPython 7, which Colab ships, dates its cells as if files
+    return {name: entry[2] for name, entry in entries.items()}
 
 
 def adopt_cell_sources(sources: dict[str, list[str]]) -> None:
@@ -55,7 +57,7 @@ def adopt_cell_sources(sources: dict[str, list[str]]) -> None:
 def name_cells(text: str) -> str:
     """Call a cell in a traceback what the notebook calls it: `Cell In[3]`."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    # IPython 8 has a public method for this, but Colab ships 7. Both have this table.
+    # IPython 7 has no such table, and its cells keep their file names.
     numbers = getattr(getattr(shell, "compile", None), "_filename_map", {})
     for filename, number in list(numbers.items()):
         text = text.replace(f'File "{filename}"', f"Cell In[{number}]")

@@ -1,6 +1,6 @@
 """A whole stand-in machine: every Python process that is started with `environment(...)` sees its GPUs.
 
-So `launch`, the lessons and `minitp doctor` run as they are. Only the sizes that they time on a GPU are made small.
+So `launch`, the lessons and `minitp doctor` run as they are. Only what they time is made smaller.
 """
 
 import json
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from minitp.analysis.simulator import local
 from minitp.bench import timing
-from minitp.course import setup
+from minitp.course import measure, setup
 from minitp.doctor import checks
 from minitp.p2p.cuda import probe
 
@@ -69,3 +69,4 @@ def install(folder, gpus, capability=(9, 0), broken=None):
     timing._GPU_CALLS, probe._PATIENCE = 1, 0.2 if broken == "stuck copies" else probe._PATIENCE
     checks.SCALE, local._WIDTHS["cuda"] = 1, 128
     setup._ON_GPUS = replace(setup._ON_GPUS, tokens=1024, dim=32)
+    setup._ON_CPUS, measure._ROUNDS = replace(setup._ON_CPUS, dim=64), 2

@@ -16,7 +16,7 @@ from .exercise import Mistake
 
 _PACKAGE = Path(__file__).parents[2]
 _FINISHED = tuple(str(_PACKAGE / part) for part in ("stages", "model", "p2p/schedules.py"))
-_PLUMBING = tuple(str(_PACKAGE / "stages" / name) for name in ("stage.py", "_autograd.py"))
+_PLUMBING = tuple(str(_PACKAGE / "stages" / name) for name in ("stage.py", "autograd.py"))
 _DISTRIBUTED = str(Path(torch.distributed.__file__).parent)
 
 

@@ -5,7 +5,7 @@ import io
 import os
 import textwrap
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..bench.timing import interleave
 from ..p2p.runtime import why_unavailable
 from ..ranks import Group, RankError, Ranks
-from ..ranks.devices import automatic_choice, choose_device, describe_hardware, half_dtype
+from ..ranks.devices import automatic_choice, choose_device, describe_hardware, device_setting, half_dtype
 from ..ranks.launcher import check_size, launch_on_first_gpu
 from ..ranks.notebook import LessonRanks
 from .busy import busy_note, core_share
@@ -60,7 +60,7 @@ def start(device: str | None = None, ranks: int | None = None, needs_p2p: bool =
     count = str(os.environ.get("MINITP_RANKS") or 2 if ranks is None else ranks)
     if count not in _RANK_COUNTS:
         raise ValueError(f"the lessons run on 2, 4 or 8 ranks, not {count!r}. minitp.launch starts other numbers.")
-    pool, why = _launch(device or _device_setting(), int(count), needs_p2p)
+    pool, why = _launch(device or device_setting(), int(count), needs_p2p)
     size, matmuls, hardware = pool.run(_size_up)[0]
     kind = "GPU ranks"
     if pool.device.type == "cpu":  # an MLP's two collectives last as long as its two matmuls
@@ -77,20 +77,30 @@ def cpu_ranks(count: int) -> Ranks:
     return _replace("cpu_ranks", count, "cpu")
 
 
-def on_one_gpu(fn: Callable[[Group, Size], object], ranks: int = 1) -> None:
-    """Call `fn(group, size)` on ranks that share the first GPU, or say that there is none."""
-    if _device_setting() == "cpu" or not torch.cuda.device_count():
-        why = "MINITP_DEVICE is cpu" if torch.cuda.device_count() else "torch finds none"
-        return print(f"hardware: this cell needs one GPU, and is skipped because {why}.")
+def on_one_gpu(fn: Callable[[Group, Size], object], ranks: int = 1, needs_p2p: bool = True) -> None:
+    """Call `fn(group, size)` on ranks that share the first GPU, or say why that cannot be.
+
+    `needs_p2p` says that `fn` runs schedules or minitp's kernels.
+    """
     check_size(ranks)
-    with launch_on_first_gpu(ranks) as pool:
-        size, hardware = pool.run(lambda group: (_size_for(group), describe_hardware(group)))[0]
+    skipped = "hardware: this cell needs one GPU, and is skipped because {}."
+    if device_setting() == "cpu" or not torch.cuda.device_count():
+        return print(skipped.format("MINITP_DEVICE is cpu" if torch.cuda.device_count() else "torch finds none"))
+    with ExitStack() as stack:
+        try:  # torch also counts a GPU that its build has no kernels for, or whose driver is too old
+            pool = stack.enter_context(launch_on_first_gpu(ranks))
+            size, hardware = pool.run(lambda group: (_size_for(group), describe_hardware(group)))[0]
+            no_p2p = needs_p2p and pool.run(why_unavailable)[0]
+        except RankError as error:
+            return print(skipped.format(_failed("the GPU", error)))
+        if no_p2p:
+            return print(skipped.format(no_p2p))
         pool.run(fn, size)
     print(f"measured; hardware: {hardware}")
 
 
-def _device_setting() -> str:
-    return os.environ.get("MINITP_DEVICE") or "auto"
+def _failed(what: str, error: RankError) -> str:
+    return f"{what} failed, and `minitp doctor` says more: {' '.join(str(error).split())[:300]}"
 
 
 def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
@@ -106,8 +116,7 @@ def _launch(device: str, count: int, needs_p2p: bool) -> tuple[Ranks, str]:
     except RankError as error:
         if not is_free:
             raise
-        cause = " ".join(str(error).split())[:300]
-        return _replace("start", count, "cpu"), f"the GPUs failed, and `minitp doctor` says more: {cause}"
+        return _replace("start", count, "cpu"), _failed("the GPUs", error)
     if no_p2p and needs_p2p and is_free:
         return _replace("start", count, "cpu"), f"this lesson needs P2P between the GPUs, but {no_p2p}"
     if no_p2p:
@@ -136,7 +145,8 @@ def _size_for(group: Group) -> Size:
         group.control.agree("the choice of sizes", torch.cuda.get_device_properties(group.device).total_memory)
     )
     halvings = sum(memory < _GPU_BYTES >> each for each in range(3))
-    return replace(_ON_GPUS, tokens=_ON_GPUS.tokens >> halvings, dtype=half_dtype(group))
+    halvings = 3 if group.transport.via_host else halvings  # ranks that share a GPU: no time of theirs counts
+    return replace(_ON_GPUS, tokens=max(_ON_CPUS.tokens, _ON_GPUS.tokens >> halvings), dtype=half_dtype(group))
 
 
 def _size_up(group: Group) -> tuple[Size, float, str]:

@@ -25,10 +25,14 @@ _PULL_BYTES = {"cpu": 2**26, "cuda": 2**29}  # enough to outlast the host's work
 
 
 def survey() -> dict[str, Any]:
-    count = torch.cuda.device_count()
-    properties = [torch.cuda.get_device_properties(gpu) for gpu in range(count)]
+    software = _software()
+    try:
+        properties = [torch.cuda.get_device_properties(gpu) for gpu in range(torch.cuda.device_count())]
+    except RuntimeError as error:  # torch counts GPUs without starting CUDA, so also with a driver that is too old
+        properties, software["CUDA"] = [], f"does not start: {error}"
+    count = len(properties)
     return {
-        "software": _software(),
+        "software": software,
         "processor": describe_processor(),
         "gpus": [
             {

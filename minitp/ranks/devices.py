@@ -52,6 +52,11 @@ def choose_device(
     return torch.device(name)
 
 
+def device_setting() -> str:
+    """The learner's choice for the lessons and the grader."""
+    return os.environ.get("MINITP_DEVICE") or "auto"
+
+
 def check_device_option(device: str) -> None:
     if device not in ("auto", "cpu", "cuda"):
         raise ValueError(f"--device must be auto, cpu or cuda, not {device!r}.")

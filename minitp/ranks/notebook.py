@@ -63,7 +63,10 @@ def _note_start(group: Group) -> None:
 def _changes(group: Group) -> set[str]:
     group.transport.close_executor()  # the workspace is ours, and the next schedule makes a new one
     gc.collect()
-    return {name for name, value in _state(group).items() if _at_start.get(name) != value}
+    try:
+        return {name for name, value in _state(group).items() if _at_start.get(name) != value}
+    except Exception:  # it worked when the rank started
+        return {"a change to torch"}
 
 
 def _state(group: Group) -> dict[str, object]:
@@ -88,5 +91,5 @@ def _state(group: Group) -> dict[str, object]:
         "grad mode": torch.is_grad_enabled(),
         "anomaly detection": torch.is_anomaly_enabled(),
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "the matmul precision": torch.get_float32_matmul_precision(),
+        "the matmul precision": torch.backends.cuda.matmul.fp32_precision,
     }

@@ -1,13 +1,15 @@
 """Getting a function, its arguments and its result from one process to another."""
 
+import importlib
 import inspect
 import io
 import marshal
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -40,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):
             if (reduced := super().reducer_override(obj)) is not NotImplemented:
                 self.classes[id(obj)] = obj
             return reduced
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # such as torch.backends, which cloudpickle refuses
         if isinstance(obj, CodeType):  # cloudpickle would blank the file name, and tracebacks would lose their lines
             return marshal.loads, (marshal.dumps(obj),)
         if type(obj) is Tensor and (obj.is_cuda or _is_sliver(obj)):

@@ -37,8 +37,9 @@ def main(descriptor: int, parent: int, folder: str) -> NoReturn:
                 try:
                     group, is_first_run = rendezvous.start_group(on_gpus=request.device == "cuda"), True
                     channel.send(Reply(faulty_link=rendezvous.faulty_link))
-                except RankError as error:
-                    channel.send(Reply(error=str(error), faulty_link=rendezvous.faulty_link))
+                except Exception as error:
+                    text = str(error) if isinstance(error, RankError) else f"{type(error).__name__}: {error}"
+                    channel.send(Reply(error=text, faulty_link=rendezvous.faulty_link))
             elif isinstance(request, Leave):
                 _leave(group, is_first_run)
                 channel.send(Reply())

@@ -132,6 +132,7 @@ def test_idle_ranks_that_hold_the_learners_state_stay(monkeypatch, tmp_path, cap
         "the module my_notes": lambda group: __import__("my_notes").seen.append(1),
         "a tensor of shape [7]": lambda group: setattr(torch.nn, "kept", torch.ones(7)),
         "the seed": lambda group: torch.manual_seed(1) and None,
+        "the matmul precision": lambda group: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
         "the variable MY_KEY": lambda group: os.environ.update(MY_KEY="1"),
     }
     ranks = course.cpu_ranks(1)

@@ -89,6 +89,7 @@ def test_gpus_get_sizes_that_fit_the_smallest_of_them(stand_in, gib, tokens):
             return _size_for(group)
 
     assert stand_in(2, run) == [course.Size(tokens, 2048, torch.float16)] * 2
+    assert stand_in(2, run, uuid="one for both")[0].tokens == 4096
 
 
 @pytest.mark.parametrize("ranks", [0, 3, True, "many"])

@@ -7,8 +7,11 @@ import re
 
 import pytest
 
+import minitp
 from minitp import course
 from minitp.course import setup
+from minitp.course.checks import choose
+from minitp.course.grader.material import solution
 from tests.helpers import python
 from tests.stand_in.machines import MACHINES
 
@@ -100,3 +103,29 @@ def test_the_setting_keeps_a_cell_off_the_gpu(monkeypatch, capsys):
     monkeypatch.setenv("MINITP_DEVICE", "cpu")
     course.on_one_gpu(lambda group, size: 1 / 0)
     assert "is skipped because MINITP_DEVICE is cpu" in capsys.readouterr().out
+
+
+def test_a_gpu_that_is_counted_but_does_not_start_skips_the_cell_with_the_cause(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    course.on_one_gpu(lambda group, size: 1 / 0)
+    assert re.fullmatch(
+        r"hardware: .* skipped because the GPU failed.*rank 0 failed: \w+Error: .*\n", capsys.readouterr().out
+    )
+
+
+def test_without_the_p2p_layer_only_a_cell_that_needs_it_is_skipped(machine, monkeypatch, capsys):
+    machine(**MACHINES["one T4"])
+    monkeypatch.setenv("MINITP_P2P", "0")
+    course.on_one_gpu(lambda group, size: 1 / 0)
+    assert "skipped because MINITP_P2P is 0" in capsys.readouterr().out
+    with pytest.raises(minitp.RankError, match="ZeroDivisionError"):
+        course.on_one_gpu(lambda group, size: 1 / 0, needs_p2p=False)
+
+
+def test_the_setting_keeps_the_grader_off_the_gpu(grader, compiler, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setenv("MINITP_DEVICE", "cpu")
+    (exercise,) = choose(["11a"])
+    result = grader.grade_source(exercise, solution(exercise.file))
+    assert (result.status, "GPU" in result.feedback) == ("solved", False)

@@ -113,3 +113,13 @@ def test_profiles_that_differ_fail_the_checklist(stand_in):
 
     with pytest.raises(minitp.RankError, match="the profiles hold different kernels"):
         stand_in(2, run)
+
+
+def test_a_driver_that_is_too_old_is_in_the_survey(monkeypatch):
+    def refuse(gpu):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", refuse)
+    monkeypatch.setattr(survey, "_link", lambda gpus: {"no_p2p": f"there are {gpus} GPUs"})
+    assert "CUDA: does not start: The NVIDIA driver on your system is too old" in survey.format_survey(survey.survey())

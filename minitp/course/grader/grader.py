@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ...ranks import RankError, Ranks, launch
+from ...ranks.devices import device_setting
 from ...ranks.fork_server import ForkServer
 from ...ranks.idle import IdleTimer
 from ...ranks.launcher import launch_forked
@@ -71,7 +72,7 @@ class Grader:
     def _grade(self, exercise: Exercise, source: str, seed: int, ranks_for: Callable[[str, int], Ranks]) -> Result:
         notes = []
         for check in exercise.checks:
-            if check.on_gpus and not torch.cuda.device_count():
+            if check.on_gpus and (device_setting() == "cpu" or not torch.cuda.device_count()):
                 continue
             for size in check.sizes:
                 job = Job(exercise, check, size, source, seed, self.time_limit / 2, self._pictures)

@@ -1,1 +1,1 @@
-"""What `minitp train` and `minitp generate` run. All of it is private: start with `_loop.py`."""
+"""What `minitp train` and `minitp generate` run. Start with `loop.py`."""

@@ -42,7 +42,7 @@ def profile(ranks: Ranks, cases: Mapping[str, Prepare], pace: tuple[str, float] 
 
     The cases take turns for a few rounds, and each keeps its fastest trace, because other programs use the machine too.
     With `pace=(name, ratio)`, the link is first paced so that that case's transfers take `ratio` times as long as its
-    computing. If the machine's speed changes meanwhile, it all starts again.
+    computing. If the speed of a machine that seems idle changes meanwhile, it all starts again.
     """
     if pace is not None:
         check_positive("the pace's ratio", pace[1], "times the computing")
@@ -80,10 +80,10 @@ def _paced(group: Group, calls: Variants, name: str, ratio: float) -> tuple[dict
     for _ in range(_ATTEMPTS):
         group.link_bandwidth = yardstick.bytes / (ratio * yardstick.compute_time)
         traces, note = _fastest(group, calls)
-        if 1 / _MOST_DRIFT < traces[name].compute_time / yardstick.compute_time < _MOST_DRIFT:
+        if note or 1 / _MOST_DRIFT < traces[name].compute_time / yardstick.compute_time < _MOST_DRIFT:
             return traces, note
         yardstick = traces[name]
-    return traces, note or TOO_BUSY.format("its speed keeps changing")
+    return traces, TOO_BUSY.format("its speed keeps changing")
 
 
 def label(ranks: Ranks) -> str:

@@ -126,7 +126,7 @@ def test_a_mistake_is_named(options, message):
 
 
 def test_every_figure_of_the_table_has_a_listed_source():
-    text = (ROOT / "minitp" / "analysis" / "hardware.toml").read_text()
+    text = (ROOT / "minitp" / "analysis" / "simulator" / "hardware.toml").read_text()
     sources = set(re.findall(r"^#   (\[[\w-]+\])", text, re.MULTILINE))
     figures = re.findall(r"^(?!base)\w+ = .*", text, re.MULTILINE)
     assert len(figures) > 50

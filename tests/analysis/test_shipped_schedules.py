@@ -51,7 +51,7 @@ def test_blocking_schedules_and_chosen_chunks(ranks):
     for schedule in BLOCKING:
         for length in (11, 1):
             assert_clean(analysis.check(blocking, ranks, schedule, length))
-    for rows in (1, 2**22):
+    for rows in (1, 2**8):  # every path of chunks=None, up to 5 pieces
         assert_clean(analysis.check(both_ops, ranks, None, rows))
 
 
@@ -78,7 +78,7 @@ def synchronisations():
 
 
 def without(lines, schedule):
-    real, removed = RecordingDevice._enqueue, []
+    real, removed = RecordingDevice.enqueue, []
 
     def enqueue(dev, stream, op):
         frame = inspect.currentframe()
@@ -89,7 +89,7 @@ def without(lines, schedule):
             return removed.append(op)
         real(dev, stream, op)
 
-    with mock.patch.object(RecordingDevice, "_enqueue", enqueue):
+    with mock.patch.object(RecordingDevice, "enqueue", enqueue):
         report = analysis.check(blocking, 3, schedule) if schedule in BLOCKING else analysis.check(both_ops, 3, 2)
     assert removed
     return {finding.kind for finding in report}

@@ -5,8 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import minitp
-from minitp.bench import timing
-from minitp.bench import workloads
+from minitp.bench import timing, workloads
 from minitp.bench.timing import BLOCKING, FLOOR, PEER
 from tests.helpers import through_torch_distributed
 

@@ -18,8 +18,9 @@ from ..stages.sequence import Sequence
 class BlockingP2P(Async):
     """`async`'s transport without its overlap: the whole transfer, and the whole matmul, one after the other."""
 
-    def preferred_chunks(self, moved: Tensor, weights: list[Tensor]) -> int:
-        return 0
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.chunks = 0
 
 
 class Stopwatch(Sequence):

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..p2p import schedules, split, steps
 from ..p2p.cuda import launchers
-from ..p2p.cuda.device import CudaDevice, Transfer
 from ..p2p.cuda.executor import CudaExecutor, cuda_executor
+from ..p2p.cuda.gpu import Stream
+from ..p2p.cuda.launch import enqueue
 from ..p2p.streams import Device
 from ..ranks import Group
 from ..ranks.devices import half_dtype
@@ -35,19 +36,22 @@ def cases() -> list[Case]:
     ]
 
 
-class _PeersOnTheHost(CudaDevice):
-    """Rank 0 of 8, whose peers' memory is one pinned buffer. They are always ready, so no barrier is needed."""
+class _PeersOnTheHost(Device):
+    """Rank 0 of 8, whose pulls `pull` does. Its peers are always ready, so no barrier is needed."""
 
-    def __init__(self, executor: CudaExecutor, pinned: int, keep: tuple[type, ...]) -> None:
-        super().__init__(0, _PRETENDED_RANKS, executor.gpu, executor.workspace, executor.flags)
-        self._pinned, self._keep = pinned, keep
+    def __init__(self, dev: Device, pull: Callable[..., None], keep: tuple[type, ...]) -> None:
+        super().__init__(0, _PRETENDED_RANKS)
+        self._dev, self._pull, self._keep = dev, pull, (steps.After, steps.Pull, *keep)
 
-    def enqueue(self, stream: int, op: steps.Op) -> None:
-        if isinstance(op, steps.Pull) and steps.Pull in self._keep:
-            source = self._pinned + int(op.like.storage_offset()) * op.like.itemsize
-            self.collected.append((stream, Transfer(op.out, source, op.peer)))
-        elif isinstance(op, (steps.After, *self._keep)):
-            super().enqueue(stream, op)
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._dev.scratch(shape, dtype)
+
+    def workspace_view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.scratch(shape, dtype)
+
+    def enqueue(self, stream: int, op: steps.Op, *operands: Tensor) -> None:
+        if isinstance(op, self._keep):
+            self._dev.enqueue(stream, steps.Enqueue(self._pull, 0) if isinstance(op, steps.Pull) else op, *operands)
 
 
 def pulls_from_host(group: Group, share: float, shape: Shape) -> Record:
@@ -56,24 +60,24 @@ def pulls_from_host(group: Group, share: float, shape: Shape) -> Record:
     gathered, outs = (tensor.unflatten(0, (_PRETENDED_RANKS, -1)) for tensor in (x.clone(), out))
     shard = gathered[0].clone()
 
-    def play(schedule: Callable[..., None], *args: object, keep: tuple[type, ...]) -> None:
-        dev = _PeersOnTheHost(executor, pinned, keep)
-        schedule(dev, *args)
-        dev.launch()
-        dev.release()
+    def pull(stream: Stream, out: Tensor, like: Tensor) -> None:
+        executor.gpu.copy(stream, out.data_ptr(), pinned + int(like.storage_offset()) * like.itemsize, out.nbytes)
+
+    def pretending(dev: Device, keep: tuple[type, ...], schedule: Callable[..., None], *args: object) -> None:
+        schedule(_PeersOnTheHost(dev, pull, keep), *args)
 
     def pipelined(chunks: int) -> None:
-        pieces, everything = split(len(shard), chunks), (steps.Pull, steps.Copy, steps.Matmul)
-        play(schedules.gather_and_multiply, [outs], gathered, shard, [weight], pieces, keep=everything)
+        args = [outs], gathered, shard, [weight], split(len(shard), chunks)
+        executor.replay(pretending, (steps.Copy, steps.Matmul), schedules.gather_and_multiply, *args)
 
     def serial() -> None:
-        play(schedules.all_gather, gathered, shard, keep=(steps.Pull, steps.Copy))
+        executor.replay(pretending, (steps.Copy,), schedules.all_gather, gathered, shard)
         torch.mm(gathered.flatten(0, 1), weight, out=out)
 
     with _pinned(executor, shard) as pinned:
         variants: dict[str, Callable[[], object]] = {
             FLOOR: lambda: torch.mm(x, weight, out=out),
-            "copies alone": lambda: play(schedules.all_gather, gathered, shard, keep=(steps.Pull,)),
+            "copies alone": lambda: executor.replay(pretending, (), schedules.all_gather, gathered, shard),
             "serial": serial,
         }
         record = _time(group, share, variants | {f"pipelined, chunks={n}": partial(pipelined, n) for n in (1, 2, 4)})
@@ -88,16 +92,17 @@ def pulls_from_host(group: Group, share: float, shape: Shape) -> Record:
 def waves(group: Group, share: float, shape: Shape) -> Record:
     executor, (x, weight, out) = cuda_executor(group, "this case"), _operands(group, shape)
 
-    def chunked(dev: Device, pieces: Sequence[slice], alternate: bool) -> None:
+    def chunked(dev: Device, out: Tensor, x: Tensor, weight: Tensor, pieces: Sequence[slice], alternate: bool) -> None:
         dev.fork()
         for rows in pieces:
             (dev.next_compute_stream() if alternate else dev.main).matmul(out[rows], x[rows], weight)
         dev.join()
 
-    variants = {"whole": partial(executor.run, chunked, [slice(None)], False)}
+    play = partial(executor.replay, chunked, out, x, weight)
+    variants = {"whole": partial(play, [slice(None)], False)}
     for chunks in (8, 16):
         for alternate, streams in ((False, "one stream"), (True, "two streams")):
-            variants[f"{chunks} chunks, {streams}"] = partial(executor.run, chunked, split(len(x), chunks), alternate)
+            variants[f"{chunks} chunks, {streams}"] = partial(play, split(len(x), chunks), alternate)
     return _over(_time(group, share, variants), "whole")
 
 
@@ -105,21 +110,21 @@ def copy_beside_gemm(group: Group, share: float, shape: Shape) -> Record:
     executor, (x, weight, out) = cuda_executor(group, "this case"), _operands(group, shape)
     gpu, landing = executor.gpu, x[: len(x) // 4].clone()  # short enough to end before the GEMM does
 
-    def both(dev: CudaDevice, blocks: int | None, multiply: bool) -> None:
+    def both(dev: Device, out: Tensor, x: Tensor, weight: Tensor, blocks: int | None, multiply: bool) -> None:
         dev.fork()
         copy = landing.data_ptr(), pinned, landing.nbytes
         if blocks is None:
-            dev.custom(dev.copier, lambda stream: gpu.copy(stream, *copy))
+            enqueue(dev.copier, lambda stream: gpu.copy(stream, *copy))
         else:
-            dev.custom(dev.copier, lambda stream: gpu.launch(stream, launchers.peer_copy(*copy, blocks)))
+            enqueue(dev.copier, lambda stream: gpu.launch(stream, launchers.peer_copy(*copy, blocks)))
         if multiply:
             dev.main.matmul(out, x, weight)
         dev.join()
 
     variants: dict[str, Callable[[], object]] = {"GEMM alone": lambda: torch.mm(x, weight, out=out)}
     for copier, blocks in (("copy engine", None), ("kernel of 4 blocks", 4), ("kernel of 32 blocks", 32)):
-        variants[f"{copier} alone"] = partial(executor.run, both, blocks, False)
-        variants[f"GEMM + {copier}"] = partial(executor.run, both, blocks, True)
+        variants[f"{copier} alone"] = partial(executor.replay, both, out, x, weight, blocks, False)
+        variants[f"GEMM + {copier}"] = partial(executor.replay, both, out, x, weight, blocks, True)
     with _pinned(executor, landing) as pinned:
         return _over(_time(group, share, variants), "GEMM alone")
 

@@ -130,7 +130,7 @@ def profiler(group: Group, scale: int) -> None:
 
 def time_out(group: Group, seconds: float) -> None:
     """Rank 1's GPU stops. This must raise an error that names it. The processes cannot use CUDA afterwards."""
-    cuda_executor(group, "this check").set_timeout(seconds)
+    cuda_executor(group, "this check").watch.timeout = seconds
     if group.rank == 1:
         _stall(group, 5 * seconds)
     p2p.run(group, lambda dev: dev.main.barrier())

@@ -1,56 +1,193 @@
-"""What the executors that run on real ranks have in common."""
+"""What every executor does before it carries a program out: trace it or look it up, lease memory, and bind tensors.
 
+A lease is a range of symmetric memory with its own flags and streams. `run` always has lease 0, and `start` takes the
+others in turn. So a lease follows from the order of the calls alone, in whatever order each rank waits.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..ranks.control import Control
+from ..ranks.eager import eager
+from ..ranks.monitor import Monitor
+from ..ranks.sockets import LEASES
+from . import pairing
 from .chunks import Costs, choose_chunks
+from .program import Buffer, Program
+from .steps import name_of
+from .tracing import EagerOperators, Tracer, trace_shapes
 
-NOT_SYMMETRIC = "pull reads symmetric memory, from dev.symmetric in this same schedule."
+MOST_CACHED = 512  # of programs, and of what is remembered about calls. Generation has new shapes at every token.
 
 
 class Unavailable(RuntimeError):
     """The ranks cannot share memory. All of them raise this together, with the same reason."""
 
 
+class Pending:
+    """A program that `p2p.start` has started. It holds the program's tensors."""
+
+    def __init__(self, finish: Callable[[], None]) -> None:
+        self._finish: Callable[[], None] | None = finish
+
+    @eager
+    def wait(self) -> None:
+        """After this, the outputs may be used and the inputs changed. On a GPU it holds the current stream only."""
+        if self._finish is not None:
+            self._finish()
+            self._finish = None
+
+
 class Executor(ABC):
-    """What lasts from one schedule to the next, on one rank."""
+    """What lasts from one program to the next, on one rank."""
 
-    @abstractmethod
-    def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None: ...
+    def __init__(self, rank: int, size: int, device: torch.device, control: Control, monitor: Monitor) -> None:
+        self.rank, self.size, self._device, self._control, self._monitor = rank, size, device, control, monitor
+        self._programs: dict[object, Program] = {}
+        self.checked_calls: dict[object, Any] = {}  # what the fused ops made of arguments like these before
+        self._starts = 0
 
-    def run_agreed(self, schedule: Callable[..., None], /, *args: object) -> None:
-        """`run`, for ranks that have just agreed on the schedule and its shapes, and so need not again."""
-        self.run(schedule, *args)
+    def agree(self, call: str, vote: int = 0, width: int = 0) -> int:
+        """An op's one comparison of calls. It also settles the number of pieces, which is the highest `vote`.
 
-    def run_blocking(self, schedule: Callable[..., None], /, *args: object) -> None:
-        """`run_agreed`, for a schedule that has only computations, pulls and barriers, all on `main`."""
-        self.run(schedule, *args)
+        The ranks' weights may differ in `width`, and so may their votes, but they have to cut alike.
+        """
+        return max(self._control.agree(call, vote))
+
+    def choose_chunks(self, moved: Tensor, weight_elements: int) -> int:
+        """How many `halving` pieces this rank would make of a matrix like `moved`, or 0 for the blocking path."""
+        if (costs := self.costs(moved.dtype)) is None:
+            return 0
+        return choose_chunks(costs, self.size, moved.shape[0], moved.shape[1], weight_elements, moved.itemsize)
+
+    def replay(self, schedule: Callable[..., None], /, *args: object) -> None:
+        """Run one of the package's own schedules, on which the ranks have just agreed. It is traced once per shape."""
+        tensors: list[Tensor] = []
+        key = schedule, signature(args, tensors)
+        try:
+            if (program := self._programs.get(key)) is None:
+                program = remember(self._programs, key, trace_shapes(schedule, args, self.rank, self.size))
+            self._begin(0)
+            for buffer in program.buffers:
+                tensors.append(self._allocate(0, buffer))
+            self._submit(program, tensors, 0)
+        except BaseException:
+            self._control.abort()  # peers must not wait for signals that will never come
+            raise
+
+    def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+        self._trace_and_submit(0, schedule, args, kwargs)
+
+    def start(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> Pending:
+        self._starts += 1
+        return Pending(self._trace_and_submit(1 + (self._starts - 1) % (LEASES - 1), schedule, args, kwargs))
+
+    def failure(self) -> str | None:
+        """What went wrong after a program had been launched, if anything."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for programs that run on threads of the host."""
 
     @abstractmethod
     def costs(self, dtype: torch.dtype) -> Costs | None:
         """What `chunks=None` goes by, or None if no transfer can hide."""
 
-    def choose_chunks(self, size: int, moved: Tensor, weight_elements: int) -> int:
-        rows, columns = moved.shape
-        return choose_chunks(self.costs(moved.dtype), size, rows, columns, weight_elements, moved.itemsize)
-
     @abstractmethod
     def close(self) -> None:
         """Give the workspace back. Every rank calls this."""
 
-    def failure(self) -> str | None:
-        """What went wrong after `run` had returned, if anything."""
-        return None
+    @abstractmethod
+    def _leased(self, lease: int, nbytes: int) -> Tensor:
+        """The lease's memory as bytes, grown if it has fewer. What was handed out before stays valid."""
+
+    @abstractmethod
+    def _await_lease(self, lease: int) -> None:
+        """Hold the caller until the lease's last program has ended on all ranks."""
+
+    @abstractmethod
+    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
+        """Returns what waits for the program. With lease 0, the caller's own stream is `main`, and need not."""
+
+    def _begin(self, lease: int) -> None:  # noqa: B027
+        """A program is about to get this lease."""
+
+    def _compare(self, call: str, program: Program, lease: int) -> None:
+        """A user's program may differ from call to call, so the ranks compare its buffers, signals and waits."""
+        summary = pairing.summary(program)
+        self._control.announce(call, summary, partial(pairing.check, program.name, self.rank))
+        if self._compares_first(call, summary, lease):
+            self._control.settle()
+
+    def _compares_first(self, call: str, summary: str, lease: int) -> bool:
+        """Whether to wait for the peers' answers before the launch."""
+        return lease == 0
+
+    def _trace_and_submit(
+        self, lease: int, schedule: Callable[..., None], args: Sequence[object], kwargs: dict[str, object]
+    ) -> Callable[[], None]:
+        """A user's schedule may read globals, or be edited in a cell, so it is traced on every call."""
+        device = None if self._device.type == "meta" else self._device
+        dev = Tracer(self.rank, self.size, partial(self._allocate, lease), device)
+        try:
+            self._begin(lease)
+            with torch.no_grad(), EagerOperators(dev, partial(self._await_lease, lease)):
+                schedule(dev, *args, **kwargs)
+            program, tensors = dev.finish(name_of(schedule))
+            asked = [f"dev.symmetric({list(b.shape)}, {b.dtype})" for b in program.buffers if b.offset is not None]
+            call = f"p2p.{'start' if lease else 'run'}({program.name}) with {', '.join(asked) or 'no symmetric memory'}"
+            self._compare(call, program, lease)
+            return self._submit(program, tensors, lease)
+        except BaseException:
+            self._control.abort()
+            raise
+
+    def _allocate(self, lease: int, buffer: Buffer) -> Tensor:
+        shape, dtype, offset = buffer
+        if offset is None:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        end = offset + math.prod(shape) * dtype.itemsize
+        return self._leased(lease, end)[offset:end].view(dtype).view(shape)
+
+    def _submit(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
+        monitor, operands = self._monitor, []
+        if monitor.counters:
+            monitor.count(program.name, program.moved_bytes)
+        monitor.symmetric_bytes = max(monitor.symmetric_bytes, program.symmetric_bytes)
+        starts = [tensor.storage_offset() for tensor in tensors]
+        for slot, view in program.operands:
+            operands += [tensors[slot].as_strided(view[0], view[1], starts[slot] + view[2]) if view else tensors[slot]]
+        return self._launch(program, operands, lease)
 
 
-def name_of(schedule: Callable[..., None]) -> str:
-    return getattr(schedule, "__name__", "schedule")
+def signature(values: Sequence[object], tensors: list[Tensor]) -> tuple[object, ...]:
+    """All that a trace can depend on, as a key. The tensors go into `tensors`, in the order of their slots."""
+    key: list[object] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors += [value]
+            key += [value.shape, value.stride(), value.dtype]
+        elif type(value) is slice:
+            key += [value.start, value.stop]
+        else:
+            key += [signature(value, tensors) if isinstance(value, (list, tuple)) else value]
+    return tuple(key)
+
+
+def remember(cache: dict[Any, Any], key: object, value: Any) -> Any:
+    if len(cache) >= MOST_CACHED:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
 
 
 def with_room(needed: int, unit: int) -> int:
-    """A workspace's size: less than twice the need, and enough more that a growing sequence seldom regrows it."""
+    """A lease's size: less than twice the need, and enough more that a growing sequence seldom regrows it."""
     step = max(unit, 2 ** needed.bit_length() // 4)
     return max(1, -(-needed // step)) * step

@@ -1,21 +1,19 @@
-"""Before a user's schedule runs, the ranks compare their signals, waits and barriers, and play them through.
+"""The ranks compare the signals, waits and barriers of a user's program, and play them through.
 
-A wait that would never end is then an error at once. A signal that nothing waits for gets a wait at the schedule's
-end, or a later schedule would take it and go on too early.
+A wait that would never end is then an error that names its line, and not a time-out.
 """
 
 import json
 import linecache
-import sys
 from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..ranks import RankError
-from ..ranks.control import Control
 from ..ranks.devices import say
 from . import steps
-from .streams import STREAM_NAMES, Device
+from .program import Program
+from .streams import STREAM_NAMES
 
 _MOST_LINES = 4  # of an error's stuck streams
 
@@ -34,29 +32,25 @@ class Sync(NamedTuple):
 Flag = tuple[int, int, int]  # the sender, its stream, and the receiver
 
 
-def note(syncs: list[Sync], stream: int, op: steps.Op) -> None:
-    """Add `op`, with the schedule's line that enqueued it, if it orders anything."""
-    if isinstance(op, steps.Sync):
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("minitp.p2p.streams", "minitp.p2p.c")):
-            frame = frame.f_back
-        details = getattr(op, "peer", -1), getattr(op, "stream", -1), frame.f_code.co_filename, frame.f_lineno
-        syncs.append(Sync(type(op).__name__, stream, *details))
+def summary(program: Program) -> str:
+    """What a rank tells its peers."""
+    return json.dumps(
+        [
+            Sync(type(op).__name__, stream, getattr(op, "peer", -1), getattr(op, "stream", -1), *source)
+            for stream, op, _, source in program.steps
+            if isinstance(op, steps.Sync)
+        ]
+    )
 
 
-def pair_up(control: Control, call: str, dev: Device, syncs: list[Sync]) -> None:
-    """Every rank calls this, once `dev` holds the whole schedule. `call` must be the same on all of them."""
-    deadlock, surplus = _play(tuple(control.share(call, json.dumps(syncs))))
+def check(name: str, rank: int, summaries: tuple[str, ...]) -> None:
+    deadlock, surplus = _play(summaries)
     if deadlock:
-        raise RankError(f"{call} would never end, so it was not run.\n{deadlock}")
-    streams = [dev.main, *dev._compute, dev.copier]
-    for (sender, stream, receiver), count in surplus.items():
-        for _ in range(count * (receiver == dev.rank)):
-            dev.main.wait(sender, streams[stream])
-    if surplus and dev.rank == 0:
+        raise RankError(f"{name} would never end.\n{deadlock}")
+    if surplus and rank == 0:
         sender, stream, receiver = next(iter(surplus))
         say(
-            f"in {call}, rank {receiver} does not wait for a signal from `{STREAM_NAMES[stream]}` of rank {sender}, "
+            f"in {name}, rank {receiver} does not wait for a signal from `{STREAM_NAMES[stream]}` of rank {sender}, "
             "so the result may be wrong. Every signal needs exactly one wait."
         )
 

@@ -3,18 +3,30 @@
 from collections.abc import Callable
 
 from ..ranks import Group
+from ..ranks.eager import eager
+from ..ranks.group import check_is_group
 from .cpu.executor import CpuExecutor
-from .executor import Executor, Unavailable, name_of
+from .executor import Executor, Pending, Unavailable
 
 
+@eager
 def run(group: Group, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
-    """Execute `schedule(dev, *args, **kwargs)`. Every rank calls this with the same schedule.
+    """Execute `schedule(dev, *args, **kwargs)`: `start` it and wait. Every rank calls this with the same schedule.
 
-    The group counts it under the schedule's name, with the bytes that it pulled. On a GPU it returns once the work is
-    enqueued, as torch's operators do, and `dev.main` is torch's current stream.
+    The group counts it under the schedule's name, with the bytes that it pulled and pushed. On a GPU it returns once
+    the work is enqueued, as torch's operators do, and `dev.main` is torch's current stream.
     """
-    group.control.agree(f"p2p.run({name_of(schedule)})")
     executor(group).run(schedule, *args, **kwargs)
+
+
+@eager
+def start(group: Group, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> Pending:
+    """Trace `schedule(dev, *args, **kwargs)`, and set it going beside the caller's own work.
+
+    Every rank starts the same schedules in the same order, and may wait for them in any. Until `wait()`, leave the
+    inputs unchanged and the outputs alone.
+    """
+    return executor(group).start(schedule, *args, **kwargs)
 
 
 def release(group: Group) -> None:
@@ -27,13 +39,14 @@ def why_unavailable(group: Group) -> str | None:
     """Why this group has no symmetric memory, if it has none. Every rank calls this, and gets the same answer."""
     if group.transport.executor is None and group.transport.no_p2p is None:
         try:
-            group.transport.executor = _start(group)
+            group.transport.executor = _new_executor(group)
         except Unavailable as reason:
             group.transport.no_p2p = str(reason)
     return group.transport.no_p2p
 
 
 def executor(group: Group) -> Executor:
+    check_is_group(group)
     if reason := why_unavailable(group):
         raise RuntimeError(
             f"schedules cannot run on this group, because {reason}. The `ring` stage works without them, and "
@@ -42,7 +55,7 @@ def executor(group: Group) -> Executor:
     return group.transport.executor
 
 
-def _start(group: Group) -> Executor:
+def _new_executor(group: Group) -> Executor:
     if group.control.sockets is None:
         raise Unavailable("the ranks are on several hosts")
     if not group.transport.on_gpu:

@@ -1,71 +1,107 @@
-"""The work that a stream can hold. `Stream` checks and builds these; an executor carries them out."""
+"""What a step can do. Each meaning is written here once, and an executor adds only how to carry it out.
 
+A step that has operands writes the first and reads the others.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
+from ..ranks.errors import describe
 from ..ranks.sums import sum_partials
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Matmul:
-    out: Tensor
-    a: Tensor
-    b: Tensor
-    accumulate: bool
+    accumulate: bool  # then it reads `out` too
 
-    def compute(self) -> None:
-        self.out.addmm_(self.a, self.b) if self.accumulate else torch.mm(self.a, self.b, out=self.out)
+    def compute(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        out.addmm_(a, b) if self.accumulate else torch.mm(a, b, out=out)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Copy:
-    out: Tensor
-    source: Tensor
-
-    def compute(self) -> None:
-        self.out.copy_(self.source)
+    def compute(self, out: Tensor, source: Tensor) -> None:
+        out.copy_(source)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Reduce:
-    out: Tensor
-    parts: Tensor
     scale: float
 
-    def compute(self) -> None:
-        sum_partials(self.parts, self.out, self.scale)
+    def compute(self, out: Tensor, parts: Tensor) -> None:
+        sum_partials(parts, out, self.scale)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class Call:
+    fn: Callable[..., Tensor]
+
+    def compute(self, out: Tensor, *inputs: Tensor) -> None:
+        with torch.inference_mode(False), torch.no_grad():  # so that a tensor which `fn` keeps is an ordinary one
+            result = self.fn(*inputs)
+        if not isinstance(result, Tensor) or (result.shape, result.dtype) != (out.shape, out.dtype):
+            found = describe(result) if isinstance(result, Tensor) else type(result).__name__
+            raise ValueError(f"call cannot put the result of {name_of(self.fn)}, {found}, into {describe(out)}.")
+        out.copy_(result)
+
+
+@dataclass(frozen=True, slots=True)
 class Pull:
-    out: Tensor
     peer: int
-    like: Tensor  # the same bytes of this rank's own symmetric memory
+    remote: ClassVar[int] = 1  # this operand is part of our symmetric memory, and stands for that part of the peer's
+    label: ClassVar[str] = "pull from rank {}"
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class Push:
+    peer: int
+    remote: ClassVar[int] = 0
+    label: ClassVar[str] = "push to rank {}"
+
+
+@dataclass(frozen=True, slots=True)
 class Signal:
     peer: int
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Wait:
     peer: int
     stream: int  # which of the peer's streams sends the signal
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Barrier:
     pass
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class After:
     stream: int
 
 
-Computation = Matmul | Copy | Reduce
+@dataclass(frozen=True, slots=True)
+class Enqueue:
+    """For GPUs only: `fn(stream, *operands)` puts a kernel or a copy on the CUDA stream."""
+
+    fn: Callable[..., object]
+    moved_bytes: int  # from peers
+
+
+Computation = Matmul | Copy | Reduce | Call
+Transfer = Pull | Push
 Sync = Signal | Wait | Barrier | After
-Op = Computation | Pull | Sync
+Op = Computation | Transfer | Sync | Enqueue
+
+
+def unknown(op: Enqueue, executor: str) -> NoReturn:
+    """Ends a `match` over `Op`. The type check fails if any step but a GPU's own can get this far."""
+    raise TypeError(f"{executor} does not know the step {type(op).__name__}.")
+
+
+def name_of(fn: Callable[..., object]) -> str:
+    return getattr(fn, "__name__", "schedule")

@@ -1,4 +1,4 @@
-"""What a schedule sees: a device with four streams, and memory that its peers can read.
+"""What a schedule sees: a device with four streams, and memory that its peers can reach.
 
 A stream runs its work in order. Two streams, and two ranks, are ordered only by `after`, `signal`/`wait` and
 `barrier`. Every method here only enqueues, so a schedule can never look at a tensor's values.
@@ -6,7 +6,7 @@ A stream runs its work in order. Two streams, and two ranks, are ordered only by
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -20,6 +20,7 @@ from . import steps
 __all__ = ["Device", "Remote", "Stream", "Symmetric", "split"]
 
 STREAM_NAMES = ("main", "compute 0", "compute 1", "copier")
+COPIER = STREAM_NAMES.index("copier")
 _ALIGNMENT = 256  # bytes between symmetric buffers; a GPU's widest loads need 16
 _TILE_ROWS = 16
 
@@ -37,9 +38,14 @@ def split(rows: int, chunks: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*cuts, rows])]
 
 
+def lane_name(stream: int, lease: int) -> str:
+    """In a timeline. A started program has its lease's four streams, beside the caller's."""
+    return f"lease {lease}: {STREAM_NAMES[stream]}" if lease else STREAM_NAMES[stream]
+
+
 @dataclass(frozen=True)
 class Remote:
-    """Part of a peer's symmetric buffer. It can be sliced like a tensor, and read only by `Stream.pull`."""
+    """Part of a peer's symmetric buffer. It can be sliced like a tensor, and only `pull` and `push` reach it."""
 
     peer: int
     _like: Tensor  # the same part of our own buffer: on a GPU, a peer's memory is an address and not a tensor
@@ -71,29 +77,40 @@ class Stream:
         fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and out.shape == (a.shape[0], b.shape[1])
         if not (fits and out.dtype == a.dtype == b.dtype):
             raise ValueError(f"matmul cannot put {describe(a)} @ {describe(b)} into {describe(out)}.")
-        self._enqueue(steps.Matmul(out, a, b, accumulate))
+        self._enqueue(steps.Matmul(accumulate), out, a, b)
 
     def copy(self, out: Tensor, source: Tensor) -> None:
         """out = source, within this rank."""
         if isinstance(out, Remote) or isinstance(source, Remote):
-            raise TypeError("copy works within one rank. Read a peer's memory with pull.")
+            raise TypeError("copy works within one rank. Reach a peer's memory with pull or push.")
         _check_alike("copy", out, source)
-        self._enqueue(steps.Copy(out, source))
+        self._enqueue(steps.Copy(), out, source)
 
     def reduce(self, out: Tensor, parts: Tensor, scale: float = 1.0) -> None:
         """out = scale * (parts[0] + parts[1] + ...), added in that order and in at least float32."""
         _check_alike("reduce", out, parts[0])
-        self._enqueue(steps.Reduce(out, parts, scale))
+        self._enqueue(steps.Reduce(scale), out, parts)
+
+    def call(self, fn: Callable[..., Tensor], out: Tensor, *inputs: Tensor) -> None:
+        """out = fn(*inputs), when this stream gets here. `fn` is ordinary torch code that leaves its inputs alone."""
+        if not callable(fn) or not all(isinstance(each, Tensor) for each in (out, *inputs)):
+            raise TypeError(
+                "call takes a function, and then tensors of this rank: call(fn, out, *inputs). Pull a peer's memory "
+                "first, and bind other arguments with a lambda."
+            )
+        self._enqueue(steps.Call(fn), out, *inputs)
 
     def pull(self, out: Tensor, source: Remote) -> None:
         """out = source, from a peer's symmetric memory. Both are contiguous, as a copy engine needs."""
         if not isinstance(source, Remote) or not isinstance(out, Tensor):
             raise TypeError("pull copies a peer's memory, such as buffer.on(peer), into a tensor of this rank.")
-        self._check_peer(source.peer)
-        _check_alike("pull", out, source._like)
-        if not (out.is_contiguous() and source._like.is_contiguous()):
-            raise ValueError("pull moves one unbroken range of bytes: slice rows, not columns.")
-        self._enqueue(steps.Pull(out, source.peer, source._like))
+        self._transfer(steps.Pull(source.peer), out, source._like)
+
+    def push(self, out: Remote, source: Tensor) -> None:
+        """out = source, into a peer's symmetric memory. The peer may read it after a later signal or barrier."""
+        if not isinstance(out, Remote) or not isinstance(source, Tensor):
+            raise TypeError("push copies a tensor of this rank into a peer's memory, such as buffer.on(peer).")
+        self._transfer(steps.Push(out.peer), out._like, source)
 
     def signal(self, peer: int) -> None:
         """Tell `peer` that this stream's work so far is done, and its writes visible."""
@@ -116,8 +133,16 @@ class Stream:
         """Hold this stream until all that is now enqueued on `other`, a stream of this rank, is done."""
         self._enqueue(steps.After(other._index))
 
-    def _enqueue(self, op: steps.Op) -> None:
-        self._dev.enqueue(self._index, op)
+    def _transfer(self, op: steps.Transfer, out: Tensor, source: Tensor) -> None:
+        name = type(op).__name__.lower()
+        self._check_peer(op.peer)
+        _check_alike(name, out, source)
+        if not (out.is_contiguous() and source.is_contiguous()):
+            raise ValueError(f"{name} moves one unbroken range of bytes: slice rows, not columns.")
+        self._enqueue(op, out, source)
+
+    def _enqueue(self, op: steps.Op, *operands: Tensor) -> None:
+        self._dev.enqueue(self._index, op, *operands)
 
     def _check_peer(self, peer: int) -> None:
         dev = self._dev
@@ -126,7 +151,7 @@ class Stream:
 
 
 class Device(ABC):
-    """One rank, for the length of one schedule. An executor fills in the three abstract methods."""
+    """One rank, for the length of one schedule. The tracer fills in the three abstract methods."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -154,7 +179,7 @@ class Device(ABC):
             self.main.after(stream)
 
     def symmetric(self, shape: Sequence[int], dtype: torch.dtype) -> Symmetric:
-        """An uninitialised buffer that peers can read. Every rank asks for the same buffers in the same order.
+        """An uninitialised buffer that peers can reach. Every rank asks for the same buffers in the same order.
 
         The next schedule gets the same memory, so end with a barrier: a peer may still be reading.
         """
@@ -174,7 +199,7 @@ class Device(ABC):
         """A contiguous view, `offset` bytes into this rank's workspace."""
 
     @abstractmethod
-    def enqueue(self, stream: int, op: steps.Op) -> None: ...
+    def enqueue(self, stream: int, op: steps.Op, *operands: Tensor) -> None: ...
 
 
 def _check_alike(op: str, out: Tensor, source: Tensor) -> None:

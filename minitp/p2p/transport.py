@@ -20,20 +20,20 @@ class SymmetricMemory(Transport):
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
         gathered = x.new_empty(self.size, *x.shape)
-        executor(self._group).run_blocking(schedules.all_gather, gathered, x)
+        executor(self._group).replay(schedules.all_gather, gathered, x)
         return join_shards(gathered, dim)
 
     def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         parts = stack_shards(x, self.size, dim)
         out = parts.new_empty(parts.shape[1:])
-        executor(self._group).run_blocking(schedules.reduce_scatter, out, parts)
+        executor(self._group).replay(schedules.reduce_scatter, out, parts)
         return out
 
     def all_reduce(self, x: Tensor, op: str) -> Tensor:
         if op != "sum":
             return self._group.transport.all_reduce(x, op)
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
-        executor(self._group).run_blocking(schedules.all_reduce, out, x)
+        executor(self._group).replay(schedules.all_reduce, out, x)
         return out
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ..p2p.cuda.device import PULL_LABEL
+from ..p2p.cuda.launch import TRANSFER_LABEL
 from ..p2p.streams import STREAM_NAMES
 from ..ranks import Group
 from ..ranks.monitor import Activity, Span
 
 CLOCK_SLACK = 0.02  # seconds. The profiler drops what the GPU's clock, which drifts, puts outside of its window.
 _WARM_UP_KERNELS = 256
-_PULL = re.compile(PULL_LABEL.format(r"(\d+)", r"(\d+)"))
+_TRANSFER = re.compile(TRANSFER_LABEL.format("(.+)", r"(\d+)"))
 _WAITING_KERNELS = ("signal_peer", "wait_for_peer", "barrier")
 _MOVING_KERNELS = ("peer_copy", "one_shot_all_reduce", "two_shot_all_reduce")
 
@@ -87,7 +87,7 @@ def gpu_spans(rank: int, events: list[DeviceEvent], lanes: list[str], launched: 
             "forbid, which only one profiler can use at a time, and which drops kernels in CUDA 12.6 to 13.0."
         )
     lane_of = {mark.stream: lane for mark, lane in zip(marks, lanes, strict=True)}
-    pulls = [(event, match) for event in events if event.is_label and (match := _PULL.fullmatch(event.name))]
+    labels = [(event, match) for event in events if event.is_label and (match := _TRANSFER.fullmatch(event.name))]
 
     spans = []
     for event in work:
@@ -95,9 +95,9 @@ def gpu_spans(rank: int, events: list[DeviceEvent], lanes: list[str], launched: 
         lane = "link" if name.startswith("nccl") else lane_of.get(event.stream, f"stream {event.stream}")
         activity = _activity(name, lane)
         if name.startswith("Memcpy"):
-            for label, pull in pulls:
+            for label, transfer in labels:
                 if label.stream == event.stream and label.start <= (event.start + event.end) / 2 <= label.end:
-                    activity, name, nbytes = "transfer", f"pull from rank {pull[2]}", int(pull[1])
+                    activity, name, nbytes = "transfer", transfer[1], int(transfer[2])
         spans.append(Span(rank, lane, activity, name, event.start, event.end, nbytes))
     return spans
 

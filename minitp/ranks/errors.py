@@ -1,7 +1,9 @@
 """What goes wrong between ranks, and how it is put into words."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 
@@ -39,4 +41,9 @@ def timed_out(peers: Iterable[int], what: str, timeout: float) -> RankError:
 
 def describe(tensor: Tensor, shape: Iterable[int] | None = None) -> str:
     """For example `float32[4, 8]`. `shape` is shown in place of its own."""
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape if shape is None else shape)}"
+    return described(tensor.dtype, tuple(tensor.shape if shape is None else shape))
+
+
+@lru_cache(maxsize=1024)
+def described(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

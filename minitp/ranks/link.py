@@ -23,16 +23,20 @@ class Link:
         """Queue a transfer that both ends were ready for at `ready`. Returns when it starts and when it is due."""
         if self.bandwidth is None:
             return ready, ready
-        duration = nbytes / self.bandwidth
+        duration = self.seconds_for(nbytes)
+        with self._lock:
+            start = max(ready, self._free_at)
+            self._free_at = start + duration
+        return start, start + duration
+
+    def seconds_for(self, nbytes: int) -> float:
+        duration = nbytes / (self.bandwidth or math.inf)
         if duration > self._timeout:
             raise RankError(
                 f"{nbytes:,} bytes at link_bandwidth={self.bandwidth:g} would take {duration:,.0f} s, more than the "
                 f"time-out of {self._timeout:g} s. The unit is bytes per second: 100e6 is 100 MB/s."
             )
-        with self._lock:
-            start = max(ready, self._free_at)
-            self._free_at = start + duration
-        return start, start + duration
+        return duration
 
 
 def sleep_until(due: float) -> None:

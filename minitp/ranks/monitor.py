@@ -68,10 +68,6 @@ class Monitor:
             traffic.calls[op] += 1
             traffic.bytes_by_op[op] += nbytes
 
-    def count_schedule(self, name: str, pulled: int, symmetric_bytes: int) -> None:
-        self.count(name, pulled)
-        self.symmetric_bytes = max(self.symmetric_bytes, symmetric_bytes)
-
     def note(self, lane: str, activity: Activity, name: str, start: float, end: float, nbytes: int = 0) -> None:
         if self.spans is not None:
             self.spans.append(Span(self.rank, lane, activity, name, start, end, nbytes))

@@ -6,91 +6,207 @@ message on any processor, a dead peer is noticed at once, and nothing is left be
 """
 
 import json
+import math
 import os
 import socket
 import struct
+import sys
 import tempfile
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from contextlib import suppress
+from select import POLLIN, poll
 
-from .errors import PeerLost, RankError, timed_out
+from .errors import PeerLost, timed_out
+from .link import Link
 from .store import START_UP_TIMEOUT, StoreExchange
 
-CHANNELS = 9  # channel 0 for messages; the P2P layer takes two for each of its four streams
+LEASES = 5  # one for `p2p.run`, and four for started programs. Each has its own socket to every peer.
 _HELLO = struct.Struct("II")  # rank, channel
-_LENGTH = struct.Struct("I")
+_SIGNAL = struct.Struct("qqdq")  # the program's number, the signal's, when it counts as sent, and bytes pushed
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path may have about 100 bytes
 
 
-class PeerSockets:
-    def __init__(self, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
-        self.peers = [peer for peer in range(size) if peer != rank]
-        self.connections: dict[tuple[int, int], socket.socket] = {}  # by (peer, channel)
+class PeerSockets(ABC):
+    """One socket to each peer. Two threads, 0 and 1, may use it at once."""
 
-    def send(self, peer: int, channel: int, data: bytes, what: str) -> None:
-        try:
-            self.connections[peer, channel].sendall(data)
-        except (TimeoutError, ConnectionError) as error:
-            raise self._explained(error, peer, what) from None
+    _SHUT = socket.SHUT_RDWR
 
-    def receive(self, peer: int, channel: int, nbytes: int, what: str) -> bytes:
-        data = b""
-        try:
-            while len(data) < nbytes:
-                more = self.connections[peer, channel].recv(nbytes - len(data))
-                if not more:
-                    raise ConnectionResetError
-                data += more
-        except (TimeoutError, ConnectionError) as error:
-            raise self._explained(error, peer, what) from None
-        return data
+    def __init__(self, rank: int, connections: dict[int, socket.socket], timeout: float) -> None:
+        self.rank, self.peers, self.timeout, self._connections = rank, sorted(connections), timeout, connections
+        self.lost: set[int] = set()  # peers that will send nothing more
+        self._peer_of = {connection.fileno(): peer for peer, connection in connections.items()}
+        self._pollers, self._reading = (poll(), poll()), threading.Lock()
+        for connection in connections.values():
+            connection.setblocking(False)
+            weakref.finalize(self, connection.close).atexit = False
+            for poller in self._pollers:
+                poller.register(connection, POLLIN)
+
+    def read(self, thread: int, seconds: float) -> bool:
+        """Take in what has come, waiting that long for something. Returns whether anything had."""
+        events = self._pollers[thread].poll(1e3 * seconds)
+        for descriptor, _ in events:
+            if descriptor not in self._peer_of:
+                os.read(descriptor, 4096)  # the other thread's wake-up
+                continue
+            peer = self._peer_of[descriptor]
+            with self._reading:
+                try:
+                    data, files, _, _ = self._connections[peer].recvmsg(4096, 64)
+                except BlockingIOError:  # the other thread took it
+                    continue
+                except ConnectionError:
+                    data = b""
+                if data:
+                    self._take(thread, peer, data, files)
+                elif peer not in self.lost:
+                    self.lost.add(peer)
+                    for poller in self._pollers:
+                        poller.unregister(descriptor)
+        return bool(events)
+
+    def shut_down(self) -> None:
+        """Wake every thread that waits on these sockets, here and on the peers. What was sent can still be read."""
+        for connection in self._connections.values():
+            with suppress(OSError):
+                connection.shutdown(self._SHUT)
+
+    def peer_lost(self, peer: int, what: str) -> PeerLost:
+        return PeerLost(f"rank {peer} failed or exited while rank {self.rank} needed it for {what}.")
+
+    @abstractmethod
+    def _take(self, thread: int, peer: int, data: bytes, files: list[tuple[int, int, bytes]]) -> None: ...
+
+    def _send(self, thread: int, peers: list[int], data: bytes, what: str) -> None:
+        for peer in peers:
+            unsent, deadline = data, math.inf
+            while unsent:
+                try:
+                    unsent = unsent[self._connections[peer].send(unsent) :]
+                except BlockingIOError:  # its buffer is full. So may ours be, and the peer be held up just like us.
+                    if time.monotonic() > (deadline := min(deadline, time.monotonic() + self.timeout)):
+                        raise timed_out([peer], what, self.timeout) from None
+                    self.read(thread, 0.001)
+                except ConnectionError:
+                    raise self.peer_lost(peer, what) from None
+
+    def _await(self, peer: int, deadline: float, what: str) -> None:
+        if peer in self.lost:
+            raise self.peer_lost(peer, what)
+        if not self.read(0, max(0.0, deadline - time.monotonic())) and time.monotonic() >= deadline:
+            raise timed_out([peer], what, self.timeout)
+
+
+class Messages(PeerSockets):
+    """The control's short texts. One thread at a time may use it."""
+
+    _SHUT = socket.SHUT_WR  # a peer that is still to send its call has to be able to, and then read ours
+
+    def __init__(self, rank: int, connections: dict[int, socket.socket], timeout: float) -> None:
+        super().__init__(rank, connections, timeout)
+        self.signals: list[Signals] = []  # by lease
+        self._unread = dict.fromkeys(self.peers, b"")
 
     def send_to_all(self, message: str, what: str) -> None:
-        """Send every peer a short message, without waiting for theirs."""
-        data = message.encode()
-        for peer in self.peers:
-            self.send(peer, 0, _LENGTH.pack(len(data)) + data, what)
+        self._send(0, self.peers, message.encode() + b"\0", what)
 
     def receive_from_all(self, what: str) -> dict[int, str]:
         """The next message of each peer."""
-        messages = {}
+        messages, unread, deadline = {}, self._unread, time.monotonic() + self.timeout
         for peer in self.peers:
-            (length,) = _LENGTH.unpack(self.receive(peer, 0, _LENGTH.size, what))
-            messages[peer] = self.receive(peer, 0, length, what).decode()
+            while b"\0" not in unread[peer]:
+                self._await(peer, deadline, what)
+            message, _, unread[peer] = unread[peer].partition(b"\0")
+            messages[peer] = message.decode()
         return messages
+
+    def all_have_answered(self) -> bool:
+        """Whether `receive_from_all` would end at once, if only with an error."""
+        absent = [peer for peer in self.peers if b"\0" not in self._unread[peer]]
+        return not absent or not self.lost.isdisjoint(absent)
+
+    def _take(self, thread: int, peer: int, data: bytes, files: list[tuple[int, int, bytes]]) -> None:
+        self._unread[peer] += data
+
+
+class Signals(PeerSockets):
+    """A lease's flags on the CPU. Every signal says which program it is for, so none can release a later one."""
+
+    def __init__(
+        self, rank: int, connections: dict[int, socket.socket], timeout: float, lease: int, link: Link
+    ) -> None:
+        super().__init__(rank, connections, timeout)
+        self.lease, self._link, self._program = lease, link, 0
+        self._arrived = defaultdict[int, dict[tuple[int, int], float]](dict)  # by program, then (peer, signal)
+        self._pushes_land = dict.fromkeys(self.peers, 0.0)
+        self._files: dict[int, list[int]] = {peer: [] for peer in self.peers}
+        self._has_news, self._sleep = [False, False], ["", ""]
+        self._bells = socket.socketpair()  # each thread sleeps on one end, and wakes the other thread through it
+        self._bell_pollers = poll(), poll()
+        for bell, *pollers in zip(self._bells, self._pollers, self._bell_pollers, strict=True):
+            bell.setblocking(False)
+            weakref.finalize(self, bell.close).atexit = False
+            for poller in pollers:
+                poller.register(bell, POLLIN)
+
+    def begin_program(self) -> dict[tuple[int, int], float]:
+        """Returns where its signals appear: for (peer, number), when it counts as having arrived."""
+        self._arrived.pop(self._program, None)
+        self._program += 1
+        return self._arrived[self._program]
+
+    def send(self, thread: int, peers: list[int], number: int, when: float, name: str, pushed: int = 0) -> None:
+        self._send(thread, peers, _SIGNAL.pack(self._program, number, when, pushed), f"a signal in {name}")
+
+    def sleep(self, thread: int, seconds: float, listening: bool) -> None:
+        """At most that long, until the other thread wakes this one or, if it is `listening`, a signal comes."""
+        self._sleep[thread] = "listening" if listening else "asleep"
+        if self._has_news[thread]:  # it came before the other thread could see us asleep
+            pass
+        elif seconds < 0.001:  # finer than poll can time
+            time.sleep(max(0.0, seconds))
+        elif listening:
+            self.read(thread, seconds - 0.001)
+        elif self._bell_pollers[thread].poll(1e3 * seconds - 1):
+            self._bells[thread].recv(4096)
+        self._sleep[thread], self._has_news[thread] = "", False
+
+    def wake(self, thread: int) -> None:
+        self._has_news[thread] = True
+        if self._sleep[thread]:
+            self._sleep[thread] = ""
+            self._bells[1 - thread].send(b"!")
 
     def swap_files(self, descriptor: int, what: str) -> dict[int, int]:
         """Give every peer this open file, and take theirs. The caller closes them."""
-        theirs = {}
-        try:
-            for peer in self.peers:
-                socket.send_fds(self.connections[peer, 0], [b"f"], [descriptor])
-            for peer in self.peers:
-                received = socket.recv_fds(self.connections[peer, 0], 1, 1)[1]
-                if not received:
-                    raise ConnectionResetError
-                theirs[peer] = received[0]
-        except (TimeoutError, ConnectionError) as error:
-            raise self._explained(error, peer, what) from None
-        return theirs
+        deadline = time.monotonic() + self.timeout
+        for peer in self.peers:
+            with suppress(ConnectionError):  # then its own file never comes, which says so
+                socket.send_fds(self._connections[peer], [bytes(_SIGNAL.size)], [descriptor])
+        for peer in self.peers:
+            while not self._files[peer]:
+                self._await(peer, deadline, what)
+        return {peer: self._files[peer].pop(0) for peer in self.peers}
 
-    def shut_down(self) -> None:
-        """Wake every peer that waits for this rank. What was already sent can still be read."""
-        for connection in self.connections.values():
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_WR)
-
-    def __del__(self) -> None:
-        for connection in self.connections.values():
-            connection.close()
-
-    def _explained(self, error: OSError, peer: int, what: str) -> RankError:
-        if isinstance(error, TimeoutError):
-            return timed_out([peer], what, self.timeout)
-        return PeerLost(f"rank {peer} failed or exited while rank {self.rank} needed it for {what}.")
+    def _take(self, thread: int, peer: int, data: bytes, files: list[tuple[int, int, bytes]]) -> None:
+        for _, _, descriptor in files:
+            self._files[peer].append(int.from_bytes(descriptor, sys.byteorder))
+        for program, number, when, pushed in _SIGNAL.iter_unpack(data):
+            if pushed:
+                self._pushes_land[peer] = self._link.reserve(pushed, when)[1]
+            elif number and program >= self._program:
+                landed = self._pushes_land[peer]
+                self._arrived[program][peer, number] = when if when > landed else landed
+        self._has_news[1 - thread] = True  # it may be waiting for one of these
+        if self._sleep[1 - thread] == "listening":
+            self.wake(1 - thread)
 
 
-def connect(exchange: StoreExchange) -> PeerSockets | None:
+def connect(exchange: StoreExchange, link: Link) -> Messages | None:
     """Join the ranks that share `exchange`. Returns None, on all of them, unless they are all on one host."""
     rank, what, patience = exchange.rank, "minitp's start-up", max(exchange.timeout, START_UP_TIMEOUT)
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER else "/tmp"
@@ -107,17 +223,23 @@ def connect(exchange: StoreExchange) -> PeerSockets | None:
         if "far" in exchange.receive_from_all(what, patience).values() or not near:
             return None
 
-        sockets = PeerSockets(rank, exchange.size, exchange.timeout)
+        channels: list[dict[int, socket.socket]] = [{} for _ in range(1 + LEASES)]
         for peer in range(rank):
-            for channel in range(CHANNELS):
-                sockets.connections[peer, channel] = connection = socket.socket(socket.AF_UNIX)
-                connection.settimeout(exchange.timeout)
+            for channel, connections in enumerate(channels):
+                connections[peer] = connection = socket.socket(socket.AF_UNIX)
+                connection.settimeout(patience)
                 connection.connect(addresses[peer][1])
                 connection.sendall(_HELLO.pack(rank, channel))
-        for _ in range((exchange.size - rank - 1) * CHANNELS):
+        for _ in range((exchange.size - rank - 1) * len(channels)):
             connection, _address = listener.accept()
             connection.settimeout(patience)
             peer, channel = _HELLO.unpack(connection.recv(_HELLO.size))
-            connection.settimeout(exchange.timeout)
-            sockets.connections[peer, channel] = connection
-    return sockets
+            channels[channel][peer] = connection
+    return assemble(rank, channels, exchange.timeout, link)
+
+
+def assemble(rank: int, channels: list[dict[int, socket.socket]], timeout: float, link: Link) -> Messages:
+    """From each channel's sockets, by peer: the control's, and then each lease's."""
+    messages = Messages(rank, channels[0], timeout)
+    messages.signals = [Signals(rank, each, timeout, lease, link) for lease, each in enumerate(channels[1:])]
+    return messages

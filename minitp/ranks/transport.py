@@ -43,7 +43,9 @@ class Transport(ABC):
         return x.device == self.device
 
     def synchronize(self) -> None:
-        """Wait until the GPU, if there is one, has done all that is enqueued."""
+        """Wait until the GPU, if there is one, has done all that is enqueued, and every started program has ended."""
+        if self.executor is not None:
+            self.executor.synchronize()
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
 

@@ -3,16 +3,18 @@
 After PyTorch's async tensor parallelism (2024). The schedules themselves are in `minitp.p2p.schedules`.
 """
 
+from functools import lru_cache
 from numbers import Integral
 
 from torch import Tensor
 
 from ..p2p import schedules, split
 from ..p2p.chunks import halving
+from ..p2p.executor import Executor
 from ..p2p.runtime import executor
 from ..p2p.transport import over_symmetric_memory
 from ..ranks import Group
-from ..ranks.errors import describe
+from ..ranks.errors import described
 from ..ranks.sums import is_half
 from .fused import FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
 
@@ -26,7 +28,7 @@ class Async(FusedStage):
         if chunks is not None and (isinstance(chunks, bool) or not isinstance(chunks, Integral) or chunks < 1):
             raise ValueError(f"chunks must be a whole number from 1 up, or None to choose, not {chunks!r}.")
         super().__init__(group)
-        self.chunks = None if chunks is None else int(chunks)
+        self.chunks: int | None = None if chunks is None else int(chunks)
         self._caller = ""  # how the user wrote the op, for the error if the ranks disagree
 
     @property
@@ -40,14 +42,14 @@ class Async(FusedStage):
     def multiply_and_scatter(
         self, xs: list[Tensor], weights: list[Tensor], scale: float, meanwhile: list[Product]
     ) -> Tensor:
-        p2p = executor(self.group)
+        p2p = self.group.transport.executor or executor(self.group)
         out = xs[0].new_empty(xs[0].shape[1], weights[0].shape[1])
-        if pieces := self._pieces("scatter", out, weights):
+        if pieces := self._pieces(p2p, "scatter", out, weights):
             # Smallest first: nothing can travel until the first piece has been multiplied.
-            p2p.run_agreed(schedules.multiply_and_scatter, out, xs, weights, pieces[::-1], scale, meanwhile)
+            p2p.replay(schedules.multiply_and_scatter, out, xs, weights, pieces[::-1], scale, meanwhile)
         else:
             partial = sum_of_products([x.flatten(0, 1) for x in xs], weights)
-            p2p.run_blocking(schedules.reduce_scatter, out, partial.view(self.group.size, *out.shape), scale)
+            p2p.replay(schedules.reduce_scatter, out, partial.view(self.group.size, *out.shape), scale)
             multiply_all(meanwhile)
         return out
 
@@ -58,25 +60,25 @@ class Async(FusedStage):
         return self._gather(shard, weights, sums)[1]
 
     def _gather(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> tuple[Tensor, list[Tensor]]:
-        p2p = executor(self.group)
+        p2p = self.group.transport.executor or executor(self.group)
         gathered = shard.new_empty(self.group.size, *shard.shape)
-        ys = [shard.new_empty(self.group.size, len(shard), weight.shape[1]) for weight in weights]
-        if pieces := self._pieces("gather", shard, weights + [total for total, _ in sums]):
-            p2p.run_agreed(schedules.gather_and_multiply, ys, gathered, shard, weights, pieces, sums)
+        ys = [shard.new_empty(self.group.size, shard.shape[0], weight.shape[1]) for weight in weights]
+        if pieces := self._pieces(p2p, "gather", shard, weights + [total for total, _ in sums]):
+            p2p.replay(schedules.gather_and_multiply, ys, gathered, shard, weights, pieces, sums)
         else:
-            p2p.run_blocking(schedules.all_gather, gathered, shard)
+            p2p.replay(schedules.all_gather, gathered, shard)
             multiply_all([(y.flatten(0, 1), gathered.flatten(0, 1), w) for y, w in zip(ys, weights, strict=True)])
             sum_over_tokens(sums, gathered)
         return gathered, ys
 
-    def _pieces(self, op: str, moved: Tensor, weights: list[Tensor]) -> list[slice]:
+    def _pieces(self, p2p: Executor, op: str, moved: Tensor, weights: list[Tensor]) -> list[slice]:
         """How to cut the rows that each peer sends us, a matrix like `moved`. No pieces means not to overlap."""
-        # The ranks' weights may differ in width, and so may their choices, but they have to cut alike.
-        call = f"{self._caller}an async {op} of {describe(moved)} with chunks={self.chunks}"
-        chunks = max(self.group.control.agree(call, vote=self.chunks or self.preferred_chunks(moved, weights)))
-        return split(len(moved), chunks) if self.chunks else halving(len(moved), chunks)
+        call = f"{self._caller}an async {op} of {described(moved.dtype, moved.shape)} with chunks={self.chunks}"
+        width = sum([weight.numel() for weight in weights])
+        chunks = p2p.agree(call, p2p.choose_chunks(moved, width) if self.chunks is None else self.chunks, width)
+        return _cut(moved.shape[0], chunks, is_equal=bool(self.chunks))
 
-    def preferred_chunks(self, moved: Tensor, weights: list[Tensor]) -> int:
-        """How many `halving` pieces this rank would choose, or 0 for the blocking path."""
-        weight_elements = sum(weight.numel() for weight in weights)
-        return executor(self.group).choose_chunks(self.group.size, moved, weight_elements)
+
+@lru_cache(maxsize=256)
+def _cut(rows: int, chunks: int, is_equal: bool) -> list[slice]:
+    return split(rows, chunks) if is_equal else halving(rows, chunks)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..p2p.executor import remember
 from ..p2p.runtime import why_unavailable
 from ..ranks import Group
 from ..ranks.eager import eager
@@ -33,9 +34,10 @@ def all_gather_matmul(
     """
     if not isinstance(weights, _LISTS) or not weights:
         raise TypeError("weights must be a list of one or more [K, N] tensors, as in all_gather_matmul(x, [w], group).")
-    dim = _check(x, weights, group, dim)
-    stage = _stage_for(f"all_gather_matmul({describe(x)}, dim={dim}, chunks={chunks})", group, chunks)
-    return [_moved(y, 0, dim) for y in stage.column(_moved(x, dim, 0), list(weights))]
+    stage, dim = _checked_call(x, weights, group, dim, None, chunks)
+    if dim == 0:  # moving a dimension would add a step to backward too
+        return stage.column(x, list(weights))
+    return [y.movedim(0, dim) for y in stage.column(x.movedim(dim, 0), list(weights))]
 
 
 @eager
@@ -51,12 +53,11 @@ def matmul_reduce_scatter(
     """
     if reduce not in ("sum", "avg"):
         raise ValueError(f"reduce must be 'sum' or 'avg', not {reduce!r}.")
-    dim = _check(x, [weight], group, dim)
-    group.check_scatterable(x, dim)
-    product = describe(x, [*x.shape[:-1], weight.shape[1]])
-    call = f"matmul_reduce_scatter(x @ weight = {product}, dim={dim}, reduce={reduce}, chunks={chunks})"
-    y = _stage_for(call, group, chunks).row(_moved(x, dim, 0), weight, scale=1 / group.size if reduce == "avg" else 1.0)
-    return _moved(y, 0, dim).contiguous()
+    stage, dim = _checked_call(x, [weight], group, dim, reduce, chunks)
+    scale = 1 / group.size if reduce == "avg" else 1.0
+    if dim == 0:
+        return stage.row(x, weight, scale)
+    return stage.row(x.movedim(dim, 0), weight, scale).movedim(0, dim).contiguous()
 
 
 def best_stage(group: Group, chunks: int | None = None) -> FusedStage:
@@ -70,18 +71,30 @@ def best_stage(group: Group, chunks: int | None = None) -> FusedStage:
     return Ring(group)
 
 
-def _stage_for(call: str, group: Group, chunks: int | None) -> FusedStage:
-    """A stage that raises unless all ranks make this call."""
+def _checked_call(
+    x: Tensor, weights: Sequence[Tensor], group: Group, dim: int, reduce: str | None, chunks: int | None
+) -> tuple[FusedStage, int]:
+    """A stage that raises unless all ranks make this call, and `dim` from the front. A scatter has a `reduce`."""
+    tensors = [(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else None for t in (x, *weights)]
+    key = (*tensors, repr((dim, chunks)), reduce)
+    checked = group.transport.executor.checked_calls if isinstance(group, Group) and group.transport.executor else {}
+    if key in checked:
+        return checked[key]
+
+    dim = _check(x, weights, group, dim)
+    call = f"all_gather_matmul({describe(x)}, dim={dim}, chunks={chunks})"
+    if reduce is not None:
+        group.check_scatterable(x, dim)
+        product = describe(x, [*x.shape[:-1], weights[0].shape[1]])
+        call = f"matmul_reduce_scatter(x @ weight = {product}, dim={dim}, reduce={reduce}, chunks={chunks})"
     stage = best_stage(group, chunks)
-    if isinstance(stage, Async):
-        stage._caller = f"{call}, in "  # they agree on its chunks anyway, and twice would cost as much as a small op
-    else:
+    if not isinstance(stage, Async):
         group.control.agree(call)
-    return stage
-
-
-def _moved(x: Tensor, source: int, destination: int) -> Tensor:
-    return x if source == destination else x.movedim(source, destination)  # which would add a step to backward too
+        return stage, dim
+    stage._caller = f"{call}, in "  # they agree on its chunks anyway, and twice would cost as much as a small op
+    if all(weight.dtype == x.dtype for weight in weights):  # or it is valid only under autocast
+        remember(group.transport.executor.checked_calls, key, (stage, dim))
+    return stage, dim
 
 
 def _check(x: Tensor, weights: Sequence[Tensor], group: Group, dim: int) -> int:

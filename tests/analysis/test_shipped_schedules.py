@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+from minitp.analysis.recorder.device import RecordingDevice
 
 import minitp
 from minitp import analysis, p2p
-from minitp.analysis.recorder.device import RecordingDevice
 from minitp.p2p import schedules, steps
 from minitp.p2p.chunks import Costs, choose_chunks
 from minitp.stages import resolve_stage

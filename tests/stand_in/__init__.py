@@ -12,6 +12,8 @@ from unittest import mock
 
 import minitp
 from minitp import p2p
+from minitp.p2p.cuda import executor
+from minitp.p2p.cuda.watchdog import Watch
 from minitp.ranks.devices import give_autograd_a_context
 
 from .driver import Driver
@@ -34,7 +36,14 @@ def on_stand_in(world, folder, fn, *args, by_rank=None, nccl_p2p_disable="1", **
     The group has NCCL, unless the ranks are given one `uuid`.
     """
     options |= (by_rank or {}).get(world.rank, {})
+    watches = []
+
+    def new_watch(*args):
+        watches.append(Watch(*args))
+        return watches[-1]
+
     with (
+        mock.patch.object(executor, "Watch", new_watch),
         mock.patch.dict(os.environ, NCCL_P2P_DISABLE=nccl_p2p_disable),
         installed(folder, world.rank, **options) as driver,
     ):
@@ -43,6 +52,7 @@ def on_stand_in(world, folder, fn, *args, by_rank=None, nccl_p2p_disable="1", **
         group = minitp.Group(world.process_group, driver.device, timeout=60)
         try:
             result = fn(group, driver, *args)
+            group.control.settle()
             driver.current_stream.drain()
             result = copy.deepcopy(result)
             assert driver.is_idle(), "main did not join"
@@ -51,6 +61,9 @@ def on_stand_in(world, folder, fn, *args, by_rank=None, nccl_p2p_disable="1", **
             group.control.abort()
             error.add_note(f"the stand-in's complaints: {driver.complaints}")
             raise
+        finally:
+            for watch in watches:  # they would outlive this driver
+                watch.stop()
         assert not driver.complaints, driver.complaints
         assert not driver.memory.leaks() or driver.may_leak, driver.memory.leaks()
     return result

@@ -17,6 +17,7 @@ from .memory import Memory, Misuse
 from .streams import HardwareQueue, Stream
 
 INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED, NOT_READY, LAUNCH_FAILED = 1, 2, 217, 600, 719
+_WAIT_64, _WRITE_64, _AT_LEAST, _EQUAL = 4, 5, 0, 1
 _CONTEXT = 0xC0FFEE
 _Out = POINTER(c_uint64)
 
@@ -25,13 +26,13 @@ class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
-class _Config(ctypes.Structure):
-    _fields_ = (("shape", c_uint * 7), ("stream", c_uint64), ("attributes", POINTER(c_int)), ("count", c_uint))
+class _MemoryOp(ctypes.Structure):
+    _fields_ = (("kind", c_int), ("address", c_uint64), ("value", c_uint64), ("flags", c_uint), ("rest", c_uint64 * 2))
 
 
 _SIGNATURES = {
     "cuDeviceGetP2PAttribute": (POINTER(c_int), c_int, c_int, c_int),
-    "cuLaunchKernelEx": (POINTER(_Config), c_uint64, POINTER(c_void_p), c_void_p),
+    "cuStreamBatchMemOp": (c_uint64, c_uint, POINTER(_MemoryOp), c_uint),
     "cuInit": (c_uint,),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDevicePrimaryCtxRetain": (_Out, c_int),
@@ -56,6 +57,7 @@ _SIGNATURES = {
     "cuLaunchKernel": (c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p),
 }
 _NEED_NO_CONTEXT = ("cuInit", "cuDeviceGet", "cuDeviceGetP2PAttribute", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent")
+_END_A_CAPTURE = ("cuCtxSynchronize", "cuStreamQuery", "cuMemAlloc", "cuMemFree", "cuModuleLoadData")
 _active = []
 
 
@@ -83,7 +85,7 @@ class Driver:
         self.capability, self.uuid, self.broken, self.most_bytes = capability, uuid or f"GPU-{rank}", broken, most_bytes
         self.memory, self.complaints, self.log, self.calls = Memory(), [], [], Counter()
         self.fault = self.label = None
-        self.host_waits, self.may_leak, self.is_capturing = 0, False, False
+        self.host_waits, self.may_leak, self.capture = 0, False, None
         self.device, self.backward_has_context = torch.device("cuda", rank), False
         self.syncs, self.forbids_syncs = [], False  # what would make the host wait for a real GPU
         self.has_nccl, self.nccl_uses_a_faulty_link, self.collectives = False, False, []
@@ -130,6 +132,7 @@ class Driver:
             stream.drain()
 
     def note_sync(self, what):
+        assert self.capture is None, f"{what} is not permitted while a graph is captured"
         self.syncs.append(what)
         if self.forbids_syncs:
             raise RuntimeError(f"called a synchronizing CUDA operation: {what}")
@@ -141,6 +144,8 @@ class Driver:
                 raise Misuse("this thread has no current context")
             if self.fault and name not in ("cuCtxPushCurrent", "cuCtxPopCurrent"):
                 return LAUNCH_FAILED
+            if self.capture is not None and name in _END_A_CAPTURE:
+                raise Misuse("not permitted while a graph is captured")
             return getattr(self, name)(*arguments) or 0
         except Exception as error:
             if self.fault:
@@ -173,10 +178,10 @@ class Driver:
         event[0] = len(self._events)
 
     def cuEventRecord(self, event, stream):
-        self._events[event - 1] = self.streams[stream].tail
+        self._events[event - 1] = self.streams[stream].mark()
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        self.streams[stream].enqueue(None, self._events[event - 1].wait)
+        self.streams[stream].follow(self._events[event - 1])
 
     def cuStreamQuery(self, stream):
         self.host_waits += 1
@@ -185,6 +190,27 @@ class Driver:
     def cuStreamWriteValue32(self, stream, address, value, flags):
         assert (self.memory.kind_at(address, 4), address % 4, flags) == ("device", 0, 0)
         self.streams[stream].enqueue(None, lambda: setattr(c_uint.from_address(address), "value", value))
+
+    def cuStreamBatchMemOp(self, stream, count, array, flags):
+        assert (0 < count < 256, flags) == (True, 0)
+        ops = [(op.kind, op.flags, op.address, op.value) for op in array[:count]]
+        for kind, condition, address, _ in ops:
+            assert (kind, condition) in ((_WRITE_64, 0), (_WAIT_64, _AT_LEAST), (_WAIT_64, _EQUAL))
+            assert address % 8 == 0
+            assert kind == _WRITE_64 or self.memory.kind_at(address, 8) != "imported", "poll locally"
+
+        def run():
+            for kind, condition, address, value in ops:
+                is_lost = self.memory.kind_at(address, 8) == "imported" and self.broken == "lost flags"
+                word, nap = c_uint64.from_address(address), 1e-4
+                if kind == _WRITE_64 and not is_lost and not self.fault:
+                    word.value = value
+                while (
+                    kind == _WAIT_64 and (word.value != value if condition else word.value < value) and not self.fault
+                ):
+                    time.sleep(nap := min(1.5 * nap, 0.005))
+
+        self.streams[stream].enqueue(None, run, lags=True)
 
     def cuMemAlloc(self, address, nbytes):
         if nbytes > self.most_bytes:
@@ -221,7 +247,13 @@ class Driver:
         if kinds[0] == "imported" and self.broken == "stuck copies":
             return self.streams[stream].enqueue(name, self._ended.wait)
         lost = kinds[0] == "imported" and self.broken == "wrong copies"
-        self.streams[stream].enqueue(name, lambda: ctypes.memmove(out, source, nbytes - lost))
+
+        def run():
+            for address in (source, out):
+                self.memory.kind_at(address, nbytes)  # a graph may be replayed after it has been freed
+            ctypes.memmove(out, source, nbytes - lost)
+
+        self.streams[stream].enqueue(name, run)
 
     def cuModuleLoadData(self, module, image):
         self.synchronize()  # as the real one may
@@ -251,11 +283,6 @@ class Driver:
 
         if (name, self.broken) not in (("signal_peer", "lost flags"), ("peer_copy", "wrong loads")):
             self.streams[stream].enqueue(name, run)
-
-    def cuLaunchKernelEx(self, pointer, function, parameters, extra):
-        config = pointer[0]
-        assert (config.count, config.attributes[0], config.attributes[2]) == (1, 8, -1)  # a priority of -1
-        self.cuLaunchKernel(function, *config.shape, config.stream, parameters, extra)
 
     def cuDeviceGetP2PAttribute(self, value, attribute, source, target):
         assert attribute == 3  # native atomics

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minitp.p2p.cuda import device
+from minitp.p2p.cuda import launch
 from minitp.profiling import profiler
 from minitp.profiling.gpu_spans import DeviceEvent
 
+from .graphs import Graph
 from .tensors import Placement, leaves, mark, mark_new, on_gpu
 
 # Triton's interpreter starts with a `set_`. That is not listed here, so its kernel waits for the stream as it should.
@@ -60,6 +61,10 @@ class OnStreams(TorchDispatchMode):
         kernel = f"ncclDevKernel_{name}" if func.namespace == "c10d" else f"void stand_in::{name}<float>(int)"
         is_kernel = not (name in _TOUCH_NO_DATA or (func.is_view and name not in _MAY_COPY))
         self._check_rules(name, is_kernel, inputs, args)
+        if driver.capture is not None and is_kernel:
+            result = driver.capture.add_operator(stream, kernel, func, args, kwargs)
+            mark_new(result, inputs)
+            return result
         out = kwargs.get("out", args[0] if name in _IN_PLACE else None)
         if out is not None and (self.depth or self.everywhere) and on_gpu(out):
 
@@ -171,7 +176,9 @@ def patched_torch(driver):
         "stream": on,
         "synchronize": synchronize,
         "get_device_properties": lambda device: properties(driver.capability, driver.uuid),
-        "is_current_stream_capturing": lambda: driver.is_capturing,
+        "is_current_stream_capturing": lambda: driver.current_stream.is_capturing,
+        "CUDAGraph": lambda: Graph(driver),
+        "graph": lambda graph: graph.capturing(on),
         "set_sync_debug_mode": lambda level: setattr(driver, "forbids_syncs", level == "error"),
     }
     torchs = SimpleNamespace(profile=profile, record_function=torch.autograd.profiler.record_function)
@@ -180,7 +187,7 @@ def patched_torch(driver):
         mock.patch.multiple(torch, as_tensor=as_tensor, Generator=Generator),
         mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
         mock.patch.multiple(dist, get_backend_config=lambda group: "cuda:nccl" if driver.has_nccl else "cpu:gloo"),
-        mock.patch.object(device, "profiler", SimpleNamespace(record_function=labelled)),
+        mock.patch.object(launch, "profiler", SimpleNamespace(record_function=labelled)),
         mock.patch.multiple(profiler, device_events=device_events, profiler=torchs),
         mode.on_this_thread(),
     )

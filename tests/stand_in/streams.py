@@ -27,13 +27,19 @@ class Stream:
         self.tail = threading.Event()  # set when all that is enqueued so far is done
         self.tail.set()
 
-    def enqueue(self, name, work):
-        """Work with a name shows in the driver's log."""
+    @property
+    def is_capturing(self):
+        return self._driver.capture is not None and self in self._driver.capture.streams
+
+    def enqueue(self, name, work, lags=False):
+        """Work with a name shows in the driver's log. That, and work that `lags`, is late on a slow stream."""
         driver, done, label = self._driver, threading.Event(), self._driver.label
+        if driver.capture is not None:
+            return driver.capture.add(self, lambda: self.enqueue(name, work, lags))
 
         def step():
             try:
-                time.sleep(self._delay if name else 0)
+                time.sleep(self._delay if name or lags else 0)
                 start = time.monotonic()
                 if driver.fault is None:  # a fault ends all later work
                     work()
@@ -47,8 +53,17 @@ class Stream:
         self.tail = done
         self._hardware.work.put(step)
 
+    def mark(self):
+        """What an event holds."""
+        return self._driver.capture.mark(self) if self.is_capturing else self.tail
+
+    def follow(self, mark):
+        if self._driver.capture is not None:
+            return self._driver.capture.follow(self, mark)
+        self.enqueue(None, mark.wait)
+
     def wait_stream(self, other):
-        self.enqueue(None, other.tail.wait)
+        self.follow(other.mark())
 
     def synchronize(self):
         self._driver.note_sync("synchronize")

@@ -7,7 +7,7 @@ from typing import Any
 from ..recorder.log import TooManySteps
 from ..recorder.order import Clocks, Order, order_of
 from ..recorder.record import Call, record, without_garbage_collection
-from ..recorder.steps import LANES, MAIN, Record, Step
+from ..recorder.steps import LANES, LINK, MAIN, Record, Step
 from .findings import Fault, Finding, Report
 from .memory_faults import memory_faults
 
@@ -103,7 +103,7 @@ def _describe_cycle(crossings: list[tuple[Step, Step]]) -> str:
 def _unconsumed(order: Order) -> Iterator[Fault]:
     def text(step: Step) -> str:
         return (
-            f"Unconsumed signal: a later schedule's wait would take it, and go on too early.\n  {step}\n  Rank "
+            f"Unconsumed signal: nothing waits for it, so what it vouches for may be read too early.\n  {step}\n  Rank "
             f"{step.peer} needs one wait for each signal from `{LANES[step.lane]}` of rank {step.rank}."
         )
 
@@ -113,10 +113,11 @@ def _unconsumed(order: Order) -> Iterator[Fault]:
 
 def _in_flight(steps: Record, clocks: Clocks, possible: list[Step]) -> Iterator[Fault]:
     def text(step: Step, end: Step) -> str:
+        advice = "Call wait() on what p2p.start returned." if end.kind == "result" else "End with dev.join()."
         return (
             f"Still in flight: the caller goes on, and may use or free the memory, before this has ended.\n  {step}\n"
-            f"  {end}\n  `main` does not wait for `{LANES[step.lane]}` after it. "
-            + ("Call the function that shift returned." if step.kind == "shift" else "End with dev.join().")
+            f"  {end}\n  `{LANES[end.lane]}` does not wait for `{LANES[step.lane]}` after it. "
+            + ("Call the function that shift returned." if step.kind == "shift" else advice)
         )
 
     done = set(possible)
@@ -126,9 +127,13 @@ def _in_flight(steps: Record, clocks: Clocks, possible: list[Step]) -> Iterator[
             if step.lane != MAIN and (step.reads or step.writes):
                 latest[step.lane] = step
             elif step.kind in ("return", "result") and step in done:
-                for lane in [lane for lane, work in latest.items() if work.kind != "shift" or step.kind == "result"]:
-                    if not clocks.ordered(work := latest.pop(lane), step):
+                for lane, work in list(latest.items()):
+                    is_due = step.kind == "result" or (lane != LINK and work.schedule == step.schedule)
+                    is_late = is_due and not clocks.ordered(work, step)
+                    if is_late:
                         yield "in flight", [work, step], partial(text, work, step)
+                    if is_late or step.kind == "result":
+                        del latest[lane]
 
 
 def _queue_warnings(steps: Record) -> list[str]:

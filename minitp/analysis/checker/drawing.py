@@ -14,6 +14,7 @@ _ACTIVITY = {
     "matmul": "compute",
     "memory": "compute",
     "pull": "transfer",
+    "push": "transfer",
     "shift": "transfer",
     "collective": "transfer",
 }

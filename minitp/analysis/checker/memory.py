@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...p2p.views import View, is_covered, overlap
 from ..recorder.order import Clocks
 from ..recorder.steps import PICKING, Buffer, Step
-from ..recorder.views import View, is_covered, overlap
 
 MOST_COMPARISONS = 2_000_000
 

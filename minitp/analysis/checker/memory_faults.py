@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
+from ...p2p.views import overlap
 from ..recorder.order import Clocks
-from ..recorder.steps import LANES, Buffer, Step
-from ..recorder.views import overlap
+from ..recorder.steps import LANES, LINK, MAIN, Buffer, Step
 from .findings import Fault
 from .memory import Memory, Use
 
@@ -23,7 +23,7 @@ def memory_faults(steps: list[Step], clocks: Clocks, in_flight: list[list[Step]]
     escaped = list(_escaped(steps))
     yield from escaped
     for step, buffer in [] if stuck or escaped else memory.unwritten:
-        yield "unwritten", [step], partial(_unwritten, step, buffer, begins)
+        yield "unwritten", [step], partial(_unwritten, step, buffer)
 
 
 def _follows_from(in_flight: list[list[Step]], first: Step, then: Step) -> bool:
@@ -39,7 +39,9 @@ def _follows_from(in_flight: list[list[Step]], first: Step, then: Step) -> bool:
 def _race(first: Use, then: Use, buffer: Buffer, begins: Begins, clocks: Clocks) -> str:
     a, b = first.step, then.step
     earlier, later, begin = f"`{LANES[a.lane]}`", f"`{LANES[b.lane]}`", begins.get((b.rank, b.schedule))
-    if begin is not None and begin.position < b.position and clocks.ordered(a, begin):
+    if a.rank == b.rank and a.lane > LINK and (a.schedule != b.schedule or b.lane == MAIN):
+        missing = "The first belongs to a started program. Call its wait() before the second."
+    elif begin is not None and begin.position < b.position and clocks.ordered(a, begin):
         missing = f"Only `main` is sure to come after the first. {later} has to wait for `main`, as after dev.fork()."
     elif a.rank == b.rank:
         missing = f"{later} has to wait for {earlier} in between: that is what `after` does."
@@ -86,12 +88,10 @@ def _escaped(steps: list[Step]) -> Iterator[Fault]:
             yield "escaped view", [step], partial(text.format, step)
 
 
-def _unwritten(step: Step, buffer: Buffer, begins: Begins) -> str:
+def _unwritten(step: Step, buffer: Buffer) -> str:
     reader = f"the function's result on rank {step.rank}" if step.kind == "result" else str(step)
     since = " in this schedule" if buffer.is_symmetric else ""
     advice = "Is a copy or a pull missing, too late, or aimed at other rows?"
-    if step.position < begins.get((step.rank, step.schedule), step).position:
-        advice = "torch's own operators run while a schedule is collected, before all of its steps. Use a stream's."
     return (
         f"Unwritten memory: this reads bytes that nothing wrote before it{since}.\n  {reader}\n  They are in "
         f"{buffer.name}\n  {advice}"

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...p2p.program import Source
+from ...p2p.views import View, view_of
 from ...ranks.errors import describe
-from .steps import LANES, MAIN, Access, Buffer, Kind, Source, Step, calling_line
-from .views import View, view_of
+from .steps import LANES, MAIN, Access, Buffer, Kind, Step, calling_line
 
 MOST_STEPS = 100_000  # over all ranks and runs
 
@@ -25,14 +26,16 @@ class StepLog:
         self.steps: list[Step] = []
         self.schedules = self.live_bytes = self.peak_bytes = 0
         self.last = [-1] * len(LANES)  # the position of each lane's latest step
+        self.current = MAIN  # the lane of torch's own operators: another inside a `call` step,
+        self.source: Source | None = None  # whose line this is
         self._start: Step | None = None
         self._inputs: dict[Buffer, Step | None] = {}  # each with the latest start that has it among its writes
         self.workspace = torch.empty(2**50, dtype=torch.uint8, device="meta")
         self._buffers = weakref.WeakKeyDictionary({self.workspace.untyped_storage(): workspaces[rank]})
 
     def add(self, lane: int, kind: Kind, name: str, **details: Any) -> Step:
-        self.check_room(0)
-        source = details.pop("source", None) or calling_line()
+        self.check_room()
+        source = details.pop("source", None) or self.source or calling_line()
         self.last[lane] = len(self.steps)
         self.steps.append(Step(self.rank, lane, kind, name, source, len(self.steps), self.schedules, **details))
         return self.steps[-1]
@@ -41,8 +44,8 @@ class StepLog:
         """Whatever the function did not make itself was made before it, by work on `main` that may still be running."""
         self._start = self.add(MAIN, "allocate", "what the caller enqueued before", source=source)
 
-    def check_room(self, pending: int) -> None:
-        if len(self.steps) + pending >= self.most_steps:
+    def check_room(self) -> None:
+        if len(self.steps) >= self.most_steps:
             raise TooManySteps(
                 f"there is too much to record: the limit is {MOST_STEPS:,} steps over all ranks and runs. Use fewer "
                 "ranks or chunks; the size of the tensors does not matter."
@@ -56,7 +59,7 @@ class StepLog:
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
             weakref.finalize(storage, self._free, storage.nbytes())
             if is_empty:
-                self.add(MAIN, "allocate", "the allocation", writes=self.accesses([tensor]))
+                self.add(self.current, "allocate", "the allocation", writes=self.accesses([tensor]))
 
     def accesses(self, tensors: Iterable[Tensor]) -> tuple[Access, ...]:
         found = []

@@ -7,15 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from ...p2p.tracing import tensors_in, touched
 from .log import StepLog
-from .steps import MAIN, PICKING
+from .steps import PICKING
 
 _EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
-_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones", "new_full"}
-_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
-_OVERWRITE |= {"index_put_", "index_copy_", "scatter_"}  # values pick the elements: we assume all
 _MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm"}
 NO_VALUES = (
     "A recorded function cannot look at a tensor's values, or need the gradient of a global: it has only shapes."
@@ -40,15 +38,9 @@ class RecordOperators(TorchDispatchMode):
         if name in ("_local_scalar_dense", "equal", "allclose", "nonzero"):
             raise RuntimeError(NO_VALUES)
 
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        changed = _changed_arguments(func)
-        writes = _tensors([given.get(key) for key in changed])
-        unread = [key for key in changed if key != "self" or name in _OVERWRITE]
-        unread += ["self"] * (name in _MATMULS and given.get("beta") == 0)
-        reads = [] if name in _SHAPE_ONLY else _tensors([value for key, value in given.items() if key not in unread])
-
+        reads, writes = touched(func, args, kwargs)
         result = writes[0] if len(writes) == 1 and _returns_one(func) else _result_of(func, name, args, kwargs)
-        fresh = [tensor for tensor in _tensors(result) if not any(tensor is written for written in writes)]
+        fresh = [tensor for tensor in tensors_in(result) if not any(tensor is written for written in writes)]
         for tensor in fresh:
             self._log.allocate(tensor, is_empty=name in _EMPTY)
         if name not in _EMPTY and (writes or fresh):
@@ -56,7 +48,7 @@ class RecordOperators(TorchDispatchMode):
             details = self._log.work(reads, writes + fresh, product)
             if name in PICKING and fresh:  # it reads only as much as it writes
                 details["nbytes"] = 2 * fresh[0].nbytes
-            self._log.add(MAIN, "matmul" if product else "memory", name, **details)
+            self._log.add(self._log.current, "matmul" if product else "memory", name, **details)
         return result
 
 
@@ -82,7 +74,7 @@ def on_meta(value: Any) -> Any:
 
 def _result_of(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """The first few are shortcuts. torch has them too, but in Python, behind a slow import."""
-    tensors = _tensors(args)
+    tensors = tensors_in(args)
     if name in ("randn", "rand"):
         return torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
     if name == "empty_like" and args[0].is_contiguous() and kwargs.get("memory_format") != torch.channels_last:
@@ -96,23 +88,14 @@ def _result_of(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
     if any(argument.name == "device" for argument in func._schema.arguments):
         kwargs = kwargs | {"device": torch.device("meta")}
-    if not all(tensor.is_meta for tensor in _tensors((args, kwargs))):
+    if not all(tensor.is_meta for tensor in tensors_in((args, kwargs))):
         args, kwargs = tree_map_only(Tensor, lambda x: x if x.is_meta else on_meta(x.detach()), (args, kwargs))
     return func(*args, **kwargs)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 @cache
 def _touches_no_data(func: Any) -> bool:
     return func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket.__name__ == "_unsafe_view"
-
-
-@cache
-def _changed_arguments(func: Any) -> list[str]:
-    return [each.name for each in func._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
 
 
 @cache

@@ -82,13 +82,14 @@ class Clocks:
 
     def __init__(self, order: Order, steps: list[Step], size: int) -> None:
         self._of: dict[Step, tuple[int, ...]] = {}
-        nothing = (-1,) * (size * len(LANES))
+        self._lanes = 1 + max((step.lane for step in order.needs), default=0)
+        nothing = (-1,) * (size * self._lanes)
         for step in steps:
             clock = nothing
             for need in order.needs[step]:
                 theirs = self._of[need]
                 if (need.rank, need.lane) != (step.rank, step.lane):  # a step's own lane is known from its position
-                    index = need.rank * len(LANES) + need.lane
+                    index = need.rank * self._lanes + need.lane
                     theirs = (*theirs[:index], need.position, *theirs[index + 1 :])
                 clock = theirs if clock is nothing else tuple(map(max, clock, theirs))
             self._of[step] = clock
@@ -97,4 +98,4 @@ class Clocks:
         """Whether `first` happens before `then`, in every interleaving."""
         if first.rank == then.rank and first.lane == then.lane:
             return first.position <= then.position
-        return self._of[then][first.rank * len(LANES) + first.lane] >= first.position
+        return self._of[then][first.rank * self._lanes + first.lane] >= first.position

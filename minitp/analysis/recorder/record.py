@@ -12,15 +12,17 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...p2p.chunks import Costs
+from ...p2p.program import Source
 from ...p2p.streams import Device
+from ...p2p.tracing import tensors_in
 from ...ranks import Group, RankError
 from ...ranks.control import Control
 from ...ranks.monitor import Monitor, Traffic
 from ...ranks.tracebacks import shown_briefly
-from .device import RecordingExecutor
+from .executor import RecordingExecutor
 from .log import MOST_STEPS, StepLog
-from .operators import NO_VALUES, RecordOperators, _tensors, on_meta
-from .steps import MAIN, Buffer, Record, Source, Step, calling_line
+from .operators import NO_VALUES, RecordOperators, on_meta
+from .steps import MAIN, Buffer, Record, Step, calling_line
 from .transport import RecordingTransport
 
 MOST_RANKS = 32
@@ -85,7 +87,7 @@ def record(call: Call, size: int, runs: int = 1, alike: bool = False) -> Recordi
             with RecordOperators(log):
                 result = call.fn(group, *args, **kwargs)
             reads = log.accesses(
-                _tensors([getattr(leaf, "__dict__", None) or leaf for leaf in tree_leaves(result)] + [result])
+                tensors_in([getattr(leaf, "__dict__", None) or leaf for leaf in tree_leaves(result)] + [result])
             )
             log.add(MAIN, "result", "the function's result", reads=reads, source=log.steps[-1].source)
         group.control.announce_return()

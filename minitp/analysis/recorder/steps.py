@@ -1,6 +1,5 @@
 """A record: for each rank, the steps that it enqueued, in that order."""
 
-import linecache
 import os
 import sys
 from dataclasses import dataclass
@@ -9,11 +8,16 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...p2p import runtime, streams
-from ...profiling.trace import LANES
-from ...ranks.tracebacks import name_cells
-from .views import View
+from ... import p2p
+from ...p2p.program import Source
+from ...p2p.streams import STREAM_NAMES, lane_name
+from ...p2p.views import View
+from ...ranks import eager
+from ...ranks.sockets import LEASES
 
+_STREAMS = len(STREAM_NAMES)
+# The caller's streams, the lane of torch.distributed's transfers, and the streams of each started program's lease.
+LANES = (*STREAM_NAMES, "link", *(lane_name(each, lease) for lease in range(1, LEASES) for each in range(_STREAMS)))
 MAIN, LINK = LANES.index("main"), LANES.index("link")
 
 PICKING = ("index", "index_select", "gather", "embedding")  # operators that read only what their indices pick
@@ -26,6 +30,7 @@ Kind = Literal[
     "matmul",
     "memory",  # any work that is bound by memory bandwidth: a copy, a reduction, one of torch's operators
     "pull",
+    "push",
     "after",
     "signal",
     "wait",
@@ -34,17 +39,6 @@ Kind = Literal[
     "collective",
     "shift",
 ]
-
-
-class Source(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        cell = name_cells(f'File "{self.file}"')
-        place = f"{os.path.basename(self.file)}:{self.line}" if cell.startswith("File") else f"{cell}, line {self.line}"
-        code = linecache.getline(self.file, self.line).partition("  #")[0].strip()
-        return f"{place}: {code}" if code else place
 
 
 @dataclass(eq=False, slots=True)
@@ -85,9 +79,15 @@ Record = list[list[Step]]
 _PLUMBING = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     os.path.join(os.path.dirname(__file__), ""),
-    streams.__file__,
-    runtime.__file__,
+    *(os.path.join(os.path.dirname(p2p.__file__), name) for name in ("runtime.py", "executor.py", "tracing.py")),
+    p2p.streams.__file__,
+    eager.__file__,
 )
+
+
+def lanes_of(lease: int) -> range:
+    first = LANES.index(lane_name(0, lease))
+    return range(first, first + _STREAMS)
 
 
 def calling_line() -> Source:

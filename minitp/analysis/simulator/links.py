@@ -28,7 +28,8 @@ class Links:
 
     def start(self, step: Step, now: float, seconds: float) -> None:
         self._advance(now)
-        self._flows.append(Flow(step, self._route(step.peer, step.rank), seconds))
+        ends = (step.rank, step.peer) if step.kind == "push" else (step.peer, step.rank)
+        self._flows.append(Flow(step, self._route(*ends), seconds))
         self._is_shared_out = False
 
     def next_end(self) -> float:

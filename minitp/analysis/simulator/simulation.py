@@ -17,7 +17,7 @@ from .hardware import Hardware, load_hardware
 from .links import Links
 from .processor import Core, Gpu
 
-_LAUNCHES = ("matmul", "memory", "pull", "signal", "wait", "barrier", "collective", "shift")
+_LAUNCHES = ("matmul", "memory", "pull", "push", "signal", "wait", "barrier", "collective", "shift")
 _UNMODELLED = ("convolution", "convolution_backward", "_scaled_mm", "_int_mm")
 Machine = str | os.PathLike[str] | Hardware
 
@@ -71,7 +71,7 @@ class Simulation:
             start = max(start, reached.get((step.rank, lane), 0.0))
             if end > start:
                 reached[step.rank, lane] = end
-                name = f"{step.kind} from rank {step.peer}" if step.kind == "pull" else step.name.replace("`", "")
+                name = step.name.replace("`", "")
                 spans.append(Span(step.rank, lane, activity, name, start, end, step.nbytes * (activity == "transfer")))
         summaries = [
             RankSummary(
@@ -126,8 +126,8 @@ class Simulation:
             raise ValueError(f"the simulator has no model of the arithmetic in {step}")
         if kind in ("matmul", "memory"):
             self._finish(step, "compute", *processor.run(step, now))
-        elif kind in ("pull", "shift"):
-            latency = machine.copy_us if kind == "pull" else machine.kernel_us + machine.collective_step_us
+        elif kind in ("pull", "push", "shift"):
+            latency = machine.copy_us if kind != "shift" else machine.kernel_us + machine.collective_step_us
             bandwidth = self._bandwidth(step)
             self._started[step] = now
             if kind == "shift" or machine.pulls_use == "sms" or machine.processor == "cpu":
@@ -154,7 +154,7 @@ class Simulation:
 
     def _bandwidth(self, step: Step) -> float:
         link = self._machine.link_gb_per_s
-        return 1e9 * (link if step.kind == "pull" else min(link, self._machine.collective_gb_per_s))
+        return 1e9 * (link if step.kind in ("pull", "push") else min(link, self._machine.collective_gb_per_s))
 
     def _reached(self, step: Step) -> float:
         """When its own stream got to it."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ... import p2p
 from ...p2p.cuda import KernelError, compile_kernel, kernel_source
-from ...p2p.cuda.device import CudaDevice
 from ...p2p.cuda.host.runner import Memory, play
+from ...p2p.cuda.launch import enqueue
 from ...p2p.cuda.launchers import DTYPES, TABLE_BYTES, Flags, Launch, peer_copy
 from ...p2p.cuda.sources import COMMENT, entry_of
 from ...p2p.runtime import why_unavailable
@@ -125,17 +125,18 @@ def _on_gpus(t: Trial, kernel: str, x: Tensor, launch: Callable[[Flags, int, Seq
     """Stage `x` on every rank, and run the kernel that `launch(flags, out, staged)` describes."""
     if reason := why_unavailable(t.group):
         raise CannotCheck(f"It was not run on a GPU, because {reason}.")
-    gpu, x = t.group.transport.executor.gpu, x.to(t.group.device)
+    executor, x = t.group.transport.executor, x.to(t.group.device)
+    gpu = executor.gpu
     with gpu.current():
         gpu.load(kernel, t.source)
     out = torch.empty_like(x)
 
-    def schedule(dev: CudaDevice) -> None:
+    def schedule(dev: p2p.Device) -> None:
         staged = dev.symmetric_like(x).local
-        everyones = dev.workspace.addresses(staged)
+        everyones = executor.workspaces[0].addresses(staged)
         dev.main.copy(staged, x)
-        dev.main.barrier()  # the copy kernel has none of its own
-        dev.custom(dev.main, lambda stream: gpu.launch(stream, launch(dev.flags, out.data_ptr(), everyones), t.source))
+        flags = executor.kernel_flags(dev)  # with a barrier, which the copy kernel needs too
+        enqueue(dev.main, lambda stream: gpu.launch(stream, launch(flags(), out.data_ptr(), everyones), t.source))
         dev.main.barrier()
 
     p2p.run(t.group, schedule)

@@ -46,7 +46,7 @@ def steps_of(program: Program, size: int) -> list[Step]:
 
 def _share_a_peer(steps: list[list[Step]]) -> bool:
     """Whether the nth pulls of two ranks are from the same peer."""
-    peers = [[step.peer for step in own if step.kind == "pull"] for own in steps]
+    peers = [[step.peer for step in own if step.kind in ("pull", "push")] for own in steps]
     return any(len(set(turn)) < len(turn) for turn in zip(*peers, strict=False))
 
 

@@ -1,87 +1,94 @@
-"""Run schedules on a CPU rank."""
+"""Run programs on a CPU rank: lease 0's on the caller's thread, and each other lease's on a thread of its own."""
 
 import timeit
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache, partial
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from ...ranks import Group
+from ...ranks.sockets import Signals
 from ..chunks import Costs
-from ..executor import Executor, name_of
-from ..pairing import pair_up
-from ..streams import Device
-from .devices import CpuDevice, DirectDevice, QueuedDevice
-from .engines import Engines, Queue, Wakeup
-from .signals import Signals
-from .workspace import Workspace
+from ..executor import Executor
+from ..program import Program
+from .engine import Engine, Plan, plan
+from .workspace import Arena
+
+
+class Lease:
+    """Its threads start at first use."""
+
+    def __init__(self, signals: Signals) -> None:
+        self.signals = signals
+        self.arenas: list[Arena] = []  # more than one only while a schedule that outgrew one is traced
+        self.plans = WeakKeyDictionary[Program, Plan]()
+        self.runner, self.copier = (ThreadPoolExecutor(1, f"minitp {name}") for name in ("lease", "copier"))
+        self.latest: list[Future[None]] = []
 
 
 class CpuExecutor(Executor):
-    """What lasts from one schedule to the next: the workspace and the copier's thread."""
-
     def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.size, group.device, group.control, group.monitor)
         assert group.control.sockets is not None
-        self._control, self._sockets = group.control, group.control.sockets
-        self._link, self._monitor = group.monitor.link, group.monitor
-        self.workspace = Workspace(self._sockets)
-        self._copier = ThreadPoolExecutor(1, thread_name_prefix="minitp copier")
-        self._wakeups = Wakeup(), Wakeup()
+        self.leases = [Lease(signals) for signals in group.control.sockets.signals]
 
     def costs(self, dtype: torch.dtype) -> Costs | None:
         """None on an unpaced link. There a transfer is a copy by the same processor, so no matmul can hide it."""
-        if self._link.bandwidth is None:
+        if (bandwidth := self._monitor.link.bandwidth) is None:
             return None
         flops = _matmul_flops(dtype, torch.get_num_threads())
-        return Costs(flops, memory_bandwidth=10e9, link_bandwidth=self._link.bandwidth, piece_overhead=200e-6)
+        return Costs(flops, memory_bandwidth=10e9, link_bandwidth=bandwidth, piece_overhead=200e-6)
 
-    def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
-        dev = QueuedDevice(self._sockets.rank, self._sockets.size, self.workspace, self._control.agree)
-
-        def enqueue(_: Device) -> None:
-            schedule(dev, *args, **kwargs)
-            pair_up(self._control, name_of(schedule), dev, dev.syncs)
-
-        self._run(dev, self._signals(schedule), enqueue)
-
-    def run_agreed(self, schedule: Callable[..., None], /, *args: object) -> None:
-        dev = QueuedDevice(self._sockets.rank, self._sockets.size, self.workspace, agree=None)
-        self._run(dev, self._signals(schedule), lambda dev: schedule(dev, *args))
-
-    def run_blocking(self, schedule: Callable[..., None], /, *args: object) -> None:
-        signals = self._signals(schedule)
-        dev = DirectDevice(self._sockets.rank, self._sockets.size, self.workspace, signals, self._link, self._monitor)
-        self._run(dev, signals, lambda dev: schedule(dev, *args))
+    def synchronize(self) -> None:
+        for lease in self.leases:
+            for future in lease.latest:
+                future.result()
 
     def close(self) -> None:
-        self._copier.shutdown()  # the memory goes when the last rank has dropped its mapping
+        for lease in self.leases:  # the memory goes when the last rank has dropped its mapping
+            lease.runner.shutdown()
+            lease.copier.shutdown()
 
-    def _signals(self, schedule: Callable[..., None]) -> Signals:
-        return Signals(self._sockets, name_of(schedule))
+    def _leased(self, lease: int, nbytes: int) -> Tensor:
+        arenas = self.leases[lease].arenas
+        if not arenas or nbytes > arenas[-1].nbytes:
+            arenas.append(Arena(nbytes, self.rank, self.size, sum(arena.nbytes for arena in arenas)))
+        return arenas[-1].local
 
-    def _run(self, dev: CpuDevice, signals: Signals, enqueue: Callable[[Device], None]) -> None:
+    def _await_lease(self, lease: int) -> None:
+        wait(self.leases[lease].latest)
+
+    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
+        held = self.leases[lease]
+        if (planned := held.plans.get(program)) is None:
+            planned = held.plans[program] = plan(program, held.signals.peers, closes=lease > 0)
+        engine = Engine(program.name, planned, operands, held.arenas, held.signals, self._monitor)
+        held.arenas = held.arenas[-1:]
+        if lease == 0:
+            engine.run(held.copier.submit)
+            operands.clear()  # on this thread, where the profiler sees a tensor freed
+            return self.synchronize
+        held.latest = [held.runner.submit(self._run_in_background, engine, held)]
+        return partial(self._wait, held.latest[0], self._control.announced, operands)
+
+    def _run_in_background(self, engine: Engine, lease: Lease) -> None:
         try:
-            with torch.no_grad():
-                enqueue(dev)
-            self._monitor.count_schedule(signals.name, dev.pulled, dev.symmetric_bytes)
-            if isinstance(dev, QueuedDevice):
-                self._execute(dev.queues, signals)
+            engine.run(lease.copier.submit)
         except BaseException:
-            self._control.abort()  # peers must not wait for signals that will never come
+            lease.signals.shut_down()  # the peers' threads need not wait until our caller has noticed
             raise
-        finally:
-            dev.release()
 
-    def _execute(self, queues: list[Queue], signals: Signals) -> None:
-        engines = Engines(signals, self._link, self._monitor, self._sockets.timeout)
-        *compute, copier = queues
-        copying = self._copier.submit(engines.serve, [copier], self._wakeups[1]) if copier.steps else None
-        engines.serve(compute, self._wakeups[0])
-        if copying is not None:
-            copying.result()
-        if engines.failure is not None:
-            raise engines.failure
+    def _wait(self, future: Future[None], announced: int, operands: list[Tensor]) -> None:
+        try:
+            self._control.settle(announced)  # a mismatch or a deadlock is the cause of whatever else went wrong
+            future.result()
+        except BaseException:
+            self._control.abort()
+            raise
+        operands.clear()
 
 
 @cache

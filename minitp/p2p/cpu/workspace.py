@@ -4,48 +4,51 @@ import errno
 import mmap
 import os
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ...ranks.sockets import PeerSockets
+from ...ranks.sockets import Signals
 from ..executor import with_room
 
 _SMALLEST = 2**20
 
 
-class Workspace:
-    """It grows to the largest need of any one schedule, and is less than twice that (or 1 MiB)."""
+class Arena:
+    """A lease's memory. A rank makes its own without waiting for anyone, and maps the peers' when a program needs them.
 
-    def __init__(self, sockets: PeerSockets) -> None:
-        self._sockets = sockets
-        self.arenas: dict[int, Tensor] = {}  # every rank's, as bytes
-        self.nbytes = 0
+    It stays mapped while a tensor or a program refers to it.
+    """
 
-    def reserve(self, needed: int) -> None:
-        """Every rank calls this with the same number. An outgrown arena stays mapped while a tensor refers to it."""
-        if self.arenas and needed <= self.nbytes:
-            return
-        nbytes = with_room(needed, _SMALLEST)
-        files = {self._sockets.rank: _create(nbytes, self._sockets.size)}
+    def __init__(self, needed: int, rank: int, size: int, held: int) -> None:
+        self.nbytes, self._rank, self._size, self._held = with_room(needed, _SMALLEST), rank, size, held
+        self._file = open(_create(self.nbytes, size), "rb")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.local = self._map(self._file.fileno())
+        self.start = self.local.data_ptr()
+        self.addresses: dict[int, int] = {}  # by rank
+
+    def share(self, signals: Signals) -> None:
+        with self._file:
+            files = signals.swap_files(self._file.fileno(), "the set-up of shared memory")
         try:
-            files |= self._sockets.swap_files(files[self._sockets.rank], "the set-up of shared memory")
-            self.arenas = {
-                rank: torch.frombuffer(mmap.mmap(file, nbytes), dtype=torch.uint8) for rank, file in files.items()
-            }
-            self.nbytes = nbytes
-        except OSError as error:
-            if error.errno != errno.ENOMEM:
-                raise
-            held = f", beside the {self.nbytes:,} of each that it maps now" * bool(self.nbytes)
-            raise _too_little(
-                nbytes, self._sockets.size, f"rank {self._sockets.rank} has no room to map them{held}"
-            ) from None
+            self._mapped = {rank: self._map(file) for rank, file in files.items()} | {self._rank: self.local}
         finally:
             for file in files.values():
                 os.close(file)
+        self.addresses = {rank: tensor.data_ptr() for rank, tensor in self._mapped.items()}
+
+    def _map(self, file: int) -> Tensor:
+        try:
+            return torch.frombuffer(mmap.mmap(file, self.nbytes), dtype=torch.uint8)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            held = f", beside the {self._held:,} of each that it maps now" * bool(self._held)
+            raise _too_little(self.nbytes, self._size, f"rank {self._rank} has no room to map them{held}") from None
 
 
 def _create(nbytes: int, size: int) -> int:

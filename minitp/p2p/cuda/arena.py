@@ -1,14 +1,13 @@
 """Symmetric memory on GPUs: one allocation per rank, which its peers map through CUDA IPC."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ...ranks import Group
 from ...ranks.errors import by_text
-from ..executor import NOT_SYMMETRIC, Unavailable, with_room
+from ..executor import Unavailable, with_room
 from .gpu import Gpu
 
 PAGE = 2 * 2**20  # IPC shares whole pages, so a smaller allocation would expose its neighbours
@@ -68,35 +67,45 @@ class Arena:
 
 
 class Workspace:
-    """The arena that schedules get their buffers from. Growing it waits for the GPU, and for the other ranks."""
+    """An arena that is cut into equal `leases`. Growing it waits for the GPU, and for the other ranks."""
 
-    def __init__(self, group: Group, gpu: Gpu) -> None:
-        self._group, self._gpu = group, gpu
-        self._arenas: list[Arena] = []  # more than one only while a schedule still uses an outgrown one
+    def __init__(self, group: Group, gpu: Gpu, leases: int) -> None:
+        self._group, self._gpu, self._leases = group, gpu, leases
+        self._arenas: list[Arena] = []  # more than one only while a schedule that outgrew one is traced
+        self._is_in_use = False  # by that schedule
+        self.captured: set[Arena] = set()  # a CUDA graph has their addresses, so they are never freed
 
-    def view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        end = offset + math.prod(shape) * dtype.itemsize
-        if not self._arenas or end > self._arenas[-1].nbytes:
-            self._group.control.agree(f"dev.symmetric({list(shape)}, {dtype})")
-            if offset == 0:  # this schedule has no use for the old one, so make room first
-                self.keep(0)
-            try:
-                self._arenas.append(Arena(self._group, self._gpu, with_room(end, PAGE)))
-            except Unavailable as reason:
-                raise MemoryError(
-                    f"async-TP needs a larger workspace, but {reason}. Use fewer tokens per call, or stage='ring', "
-                    "which needs none."
-                ) from None
-        return self._arenas[-1].local[offset:end].view(dtype).view(tuple(shape))
+    def leased(self, lease: int, nbytes: int) -> Tensor:
+        if not self._arenas or nbytes * self._leases > self._arenas[-1].nbytes:
+            self._grow(with_room(nbytes, PAGE) * self._leases)
+        self._is_in_use, arena = True, self._arenas[-1]
+        return arena.local[lease % self._leases * arena.nbytes // self._leases :]
 
     def addresses(self, like: Tensor) -> list[int]:
         """Where each rank has the bytes that `like` is on this one."""
-        for arena in self._arenas:
-            if like.untyped_storage().data_ptr() == arena.local.data_ptr():
-                return [start + int(like.storage_offset()) * like.itemsize for start in arena.addresses]
-        raise ValueError(NOT_SYMMETRIC)
+        start, offset = like.untyped_storage().data_ptr(), int(like.storage_offset()) * like.itemsize
+        (arena,) = [arena for arena in self._arenas if arena.addresses[self._group.rank] == start]
+        return [address + offset for address in arena.addresses]
 
     def keep(self, newest: int) -> None:
-        """Free all arenas but so many."""
+        """After a launch, or at the end: free all arenas but so many."""
+        if self._is_in_use and torch.cuda.is_current_stream_capturing():
+            self.captured.update(self._arenas)
+        self._is_in_use = False
         while len(self._arenas) > newest:
-            self._arenas.pop(0).free()
+            if (arena := self._arenas.pop(0)) not in self.captured:
+                arena.free()
+
+    def _grow(self, nbytes: int) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the workspace cannot grow in a CUDA graph. Run the same step once before capturing it.")
+        self._group.control.agree(f"the growth of symmetric memory to {nbytes:,} bytes")
+        if not self._is_in_use:  # make room first
+            self.keep(0)
+        try:
+            self._arenas.append(Arena(self._group, self._gpu, nbytes))
+        except Unavailable as reason:
+            raise MemoryError(
+                f"async-TP needs a larger workspace, but {reason}. Use fewer tokens per call, or stage='ring', "
+                "which needs none."
+            ) from None

@@ -1,15 +1,18 @@
 """All-reduce in a single kernel."""
 
 import zlib
+from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ...ranks import Group
 from ...ranks.errors import describe
-from .device import CudaDevice
-from .executor import cuda_executor
+from ..streams import Device
+from .executor import CudaExecutor, cuda_executor
 from .gpu import Stream
+from .launch import enqueue
 from .launchers import DTYPES
 from .sources import entry_of
 
@@ -31,22 +34,25 @@ def all_reduce(x: Tensor, group: Group, source: str | None = None) -> Tensor:
         raise ValueError(f"the kernel must keep the name and parameters of {_ONE_SHOT} or {_TWO_SHOT}, not {kernel}.")
     with executor.gpu.current():
         executor.gpu.load(kernel, source)
-    group.control.agree(
-        f"{kernel}({describe(x)})" + (f" with source {zlib.crc32(source.encode()):08x}" if source else "")
-    )
+    executor.agree(f"{kernel}({describe(x)})" + (f" with source {zlib.crc32(source.encode()):08x}" if source else ""))
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    executor.replay(_schedule_of(kernel, source), executor, out, x)
+    return out
 
-    def schedule(dev: CudaDevice) -> None:
-        staged = dev.symmetric_like(x).local
-        everyones = dev.workspace.addresses(staged)
 
-        def launch(stream: Stream) -> None:
-            dev.gpu.launch(stream, dev.flags.all_reduce(kernel, out.data_ptr(), everyones, x.dtype, x.numel()), source)
+@lru_cache(maxsize=64)
+def _schedule_of(kernel: str, source: str | None) -> Callable[..., None]:
+    def schedule(dev: Device, executor: CudaExecutor, out: Tensor, x: Tensor) -> None:
+        def launch(stream: Stream, out: Tensor, staged: Tensor) -> None:
+            everyones = executor.workspaces[0].addresses(staged)
+            executor.gpu.launch(
+                stream, flags().all_reduce(kernel, out.data_ptr(), everyones, out.dtype, out.numel()), source
+            )
 
+        staged, flags = dev.symmetric_like(x).local, executor.kernel_flags(dev)
+        moved = (dev.size - 1) * x.nbytes if kernel == _ONE_SHOT else 2 * (dev.size - 1) * x.nbytes // dev.size
         dev.main.copy(staged, x)
-        dev.custom(dev.main, launch)  # the kernel has its own barriers
-        dev.pulled = (dev.size - 1) * x.nbytes if kernel == _ONE_SHOT else 2 * (dev.size - 1) * x.nbytes // dev.size
+        enqueue(dev.main, launch, out, staged, moved_bytes=moved)  # the kernel has its own barriers
 
     schedule.__name__ = kernel
-    executor.run_agreed(schedule)
-    return out
+    return schedule

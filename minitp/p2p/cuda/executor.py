@@ -2,40 +2,58 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...ranks import Group, RankError
 from ...ranks.group import check_is_group
+from ...ranks.sockets import LEASES
+from .. import steps
 from ..chunks import Costs
-from ..executor import Executor, Unavailable, name_of
-from ..pairing import pair_up
+from ..executor import Executor, Unavailable, remember
+from ..program import Program
 from ..runtime import executor
+from ..streams import STREAM_NAMES, Device
 from .arena import PAGE, Arena, Workspace, together
-from .device import CudaDevice
+from .flags import LEASE_BYTES, StreamFlags
 from .gpu import DriverError, Gpu, Stream
-from .launchers import MOST_RANKS, Flags
+from .launch import enqueue, launch_steps
+from .launchers import MOST_RANKS, TABLE_BYTES, Flags
 from .probe import PROBE_BYTES, Probe
 from .watchdog import Watch
 
-_SCHEDULE_KERNELS = ("signal_peer", "wait_for_peer", "barrier", "peer_copy", "reduce")
+_KERNELS = ("signal_peer", "wait_for_peer", "peer_copy", "reduce")
 _HALF_FLOPS_PER_SM = {7: 1e12, 8: 2e12, 9: 5e12}  # roughly, by compute capability; newer ones count as 10e12
 
 
 class CudaExecutor(Executor):
+    """The host waits for its peers' hosts only the first time that it makes a call. After that it only tells them."""
+
     def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.size, group.device, group.control, group.monitor)
         if group.size > MOST_RANKS:
             raise Unavailable(f"minitp's kernels serve up to {MOST_RANKS} ranks, and this group has {group.size}")
         if any(group.control.agree("the start of the P2P layer", vote=int(os.environ.get("MINITP_P2P") == "0"))):
             raise Unavailable("MINITP_P2P is 0")
         self._group = group
-        self._last_main: Stream | None = None
+        self._agreed: dict[object, int] = {}
+        self._call, self._is_users = 0, False  # the hash of the latest call, and whether it was for a user's schedule
+        self._last_main: Stream | None = None  # of lease 0
+        self._lease_streams: dict[int, list[Stream]] = {}
+        self._in_flight: dict[Any, list[Tensor]] = {}  # by the event at its end; torch must not reuse the memory yet
+        self._spare_events: list[Any] = []
+        self._was_captured = False
         together(group, "load minitp's kernels", self._load)
         with self.gpu.current():
             self._connect()
-        self.workspace = Workspace(group, self.gpu)
+        # The started programs' leases grow together, or a captured step would meet one that its warm-up had not.
+        self.workspaces = [Workspace(group, self.gpu, 1), *[Workspace(group, self.gpu, LEASES - 1)] * (LEASES - 1)]
         atexit.register(self._linger)
 
     def costs(self, dtype: torch.dtype) -> Costs:
@@ -44,81 +62,130 @@ class CudaExecutor(Executor):
         flops = half if dtype.itemsize == 2 else half / 12
         return Costs(flops, memory_bandwidth=half / 300, link_bandwidth=self._link_bandwidth, piece_overhead=10e-6)
 
-    def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
-        def enqueue(dev: CudaDevice) -> None:
-            """On a GPU, a mismatch would not fail where it is made, but as wrong numbers in some later schedule."""
-            dev.syncs = []
-            schedule(dev, *args, **kwargs)
-            self._group.control.agree(f"{name_of(schedule)} with {', '.join(dev.layout) or 'no symmetric memory'}")
-            pair_up(self._group.control, name_of(schedule), dev, dev.syncs)
+    def agree(self, call: str, vote: int = 0, width: int = 0) -> int:
+        """A rank that goes ahead with an earlier choice says so, by a negative vote, and the others follow it."""
+        if (chunks := self._agreed.get((call, vote, width))) is not None:
+            self._control.announce(call, ~chunks, partial(_chosen, call))
+        else:
+            chunks = remember(self._agreed, (call, vote, width), _chosen(call, self._control.agree(call, vote)))
+        self._call, self._is_users = zlib.crc32(f"{call} {chunks}".encode()), False
+        return chunks
 
-        self._run(name_of(schedule), enqueue)
-
-    def run_agreed(self, schedule: Callable[..., None], /, *args: object) -> None:
-        self._run(name_of(schedule), lambda dev: schedule(dev, *args))
-
-    run_blocking = run_agreed
-
-    def _run(self, name: str, enqueue: Callable[[CudaDevice], None]) -> None:
-        group = self._group
-        dev = CudaDevice(group.rank, group.size, self.gpu, self.workspace, self.flags)
-        try:
-            self._check_can_launch()
-            with self.gpu.current():
-                with torch.no_grad():
-                    enqueue(dev)
-                self._follow_last_schedule()
-                dev.launch(labelled=group.monitor.spans is not None)
-                self.workspace.keep(1)
-        except BaseException:
-            group.control.abort()
-            raise
-        finally:
-            dev.release()
-        group.monitor.count_schedule(name, dev.pulled, dev.symmetric_bytes)
-
-    def set_timeout(self, seconds: float) -> None:
-        self.watch.timeout, self.flags.team.timeout_ns = seconds, round(seconds * 1e9)
+    def kernel_flags(self, dev: Device) -> Callable[[], Flags]:
+        """Clear the flags of the kernels that wait for themselves. Returns what makes their launchers, from epoch 1."""
+        enqueue(dev.main, lambda _: self._tables.local[:TABLE_BYTES].zero_())
+        dev.main.barrier()  # or we could wipe out an early peer's flag
+        return lambda: Flags(self.rank, self._tables.addresses, self.watch.table, self.watch.timeout)
 
     def failure(self) -> str | None:
         return self.watch.failure()
 
     def close(self) -> None:
-        atexit.unregister(self._linger)
         with self.gpu.current():
-            self.workspace.keep(0)
-            self._tables.free()
-            self.watch.stop()
-            self.gpu.free_on_host(self.watch.table)
+            for workspace in self.workspaces:
+                workspace.keep(0)
+            if not self._was_captured:  # a graph can be replayed at any time
+                atexit.unregister(self._linger)
+                self._tables.free()
+                self.watch.stop()
+                self.gpu.free_on_host(self.watch.table)
+
+    def _compares_first(self, call: str, summary: str, lease: int) -> bool:
+        """A fault that is found after the launch costs the process its GPU, so a new program is worth the wait."""
+        self._call, self._is_users = zlib.crc32(call.encode()), True
+        is_new = (call, summary) not in self._agreed
+        remember(self._agreed, (call, summary), 0)
+        return is_new
+
+    def _leased(self, lease: int, nbytes: int) -> Tensor:
+        with self.gpu.current():
+            return self.workspaces[lease].leased(lease, nbytes)
+
+    def _await_lease(self, lease: int) -> None:
+        with self.gpu.current():
+            if lease == 0:
+                self._follow_last_run()
+            elif lease in self._lease_streams and not torch.cuda.is_current_stream_capturing():
+                self.gpu.order(self._lease_streams[lease][0], self.gpu.streams()[0])
+
+    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
+        self._control.poll()
+        if failure := self.failure():
+            raise RankError(failure)
+        gpu, flags, workspace, todo = self.gpu, self._flags[lease], self.workspaces[lease], program.steps
+        if not self._is_users and isinstance(todo[-1].op, steps.Barrier):
+            todo = todo[:-1]  # the lease's ending does its job
+        self._was_captured |= torch.cuda.is_current_stream_capturing()
+        with gpu.current(), torch.inference_mode():
+            streams = callers = gpu.streams()
+            if lease:
+                streams = self._lease_streams.get(lease) or self._lease_streams.setdefault(lease, gpu.new_streams())
+                gpu.order(callers[0], streams[0])
+            else:
+                self._follow_last_run()
+            raised = launch_steps(todo, operands, gpu, streams, flags, workspace, self._monitor.spans is not None)
+            if self.size > 1:  # a user's program may leave a signal that nothing waited for
+                gpu.submit(
+                    streams[0], flags.ending(1 + self._call, flags.every_flag if self._is_users else frozenset(raised))
+                )
+            workspace.keep(1)
+            if lease == 0:
+                return self.synchronize
+            event = self._spare_events.pop() if self._spare_events else gpu.new_event()
+            gpu.record(event, streams[0])
+        self._in_flight[event] = operands
+        return partial(self._wait, event, callers[0])
+
+    def _wait(self, event: Any, started_on: Stream) -> None:
+        self._control.poll()
+        with self.gpu.current():
+            for stream in (started_on, self.gpu.streams()[0]):  # the first is where torch will reuse the tensors
+                self.gpu.follow(event, stream)
+        del self._in_flight[event]
+        self._spare_events.append(event)
+
+    def _follow_last_run(self) -> None:
+        """They share lease 0, also when the caller has changed streams in between. A capture starts on an idle GPU."""
+        main, is_captured = self.gpu.streams()[0], torch.cuda.is_current_stream_capturing()
+        last = self._last_main
+        if last is not None and last.cuda_stream != main.cuda_stream and self.gpu.is_capturing(last) == is_captured:
+            self.gpu.order(last, main)
+        self._last_main = main
 
     def _linger(self) -> None:
-        """At exit, stay until the last schedule's closing barrier: until then, peers may be reading our memory.
+        """At exit, stay until the last programs have ended: until then, peers may be using our memory.
 
         This involves no other host. One that has more to do must not keep us here, nor take our exit for a mismatch.
         """
-        if self._last_main is not None and self._group.control.in_step and not self.failure():
+        mains = [self._last_main, *(streams[0] for streams in self._lease_streams.values())]
+        if self._control.in_step and not self.failure():
             with suppress(DriverError), self.gpu.current():
-                self.gpu.finishes(self._last_main, self._group.control.timeout)
+                for main in filter(None, mains):
+                    self.gpu.finishes(main, self._control.timeout)
 
     def _load(self) -> None:
         self.gpu = Gpu(self._group.device)
         with self.gpu.current():
-            for kernel in _SCHEDULE_KERNELS:
+            for kernel in _KERNELS:
                 self.gpu.load(kernel)
 
     def _connect(self) -> None:
-        group, gpu, timeout = self._group, self.gpu, self._group.control.timeout
+        group, gpu = self._group, self.gpu
         self._tables = Arena(group, gpu, PAGE)  # apart from the workspace, so that growing that loses no flag
         self._tables.local.zero_()
         gpu.synchronize()
         group.control.agree("the clearing of the flags")  # or a late rank would wipe out an early peer's signal
 
-        self.watch = Watch(gpu, group.rank, timeout)
-        self.flags = Flags(group.rank, self._tables.addresses, self.watch.table, timeout)
+        self.watch = watch = Watch(gpu, group.rank, group.control)
+        self._flags = []
+        for lease in range(LEASES):
+            tables = [address + TABLE_BYTES + lease * LEASE_BYTES for address in self._tables.addresses]
+            status = watch.status + 8 * len(STREAM_NAMES) * lease
+            self._flags.append(StreamFlags(gpu, group.rank, tables, status, watch.awaited))
         held, probe = [self._tables], None
         try:
             held.append(Arena(group, gpu, PROBE_BYTES))
-            probe = Probe(group, gpu, held[-1], self.flags, self._tables.local)
+            probe = Probe(group, gpu, held[-1], self._tables, watch.table)
             self._link_bandwidth = probe.run()
         except Unavailable as reason:
             self.watch.stop()
@@ -142,18 +209,12 @@ class CudaExecutor(Executor):
                 "starts new ones that avoid it. Under torchrun, set MINITP_P2P=0 and NCCL_P2P_DISABLE=1 for that."
             ) from None
 
-    def _check_can_launch(self) -> None:
-        if failure := self.failure():
-            raise RankError(failure)
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a CUDA graph cannot capture minitp's schedules: each replay needs new epochs.")
 
-    def _follow_last_schedule(self) -> None:
-        """They share the workspace, also when the caller has changed streams in between."""
-        main = self.gpu.streams()[0]
-        if self._last_main is not None and self._last_main.cuda_stream != main.cuda_stream:
-            self.gpu.order(self._last_main, main)
-        self._last_main = main
+def _chosen(call: str, votes: Sequence[int | str]) -> int:
+    gone_ahead = {~int(vote) for vote in votes if int(vote) < 0}
+    if len(gone_ahead) > 1:
+        raise RankError(f"in {call}, the ranks' widths made them choose different pieces. Pass a number as `chunks`.")
+    return gone_ahead.pop() if gone_ahead else max(map(int, votes))
 
 
 def cuda_executor(group: Group, what: str) -> CudaExecutor:

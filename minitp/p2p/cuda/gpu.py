@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..streams import STREAM_NAMES
 from .launchers import Launch
 from .nvrtc import compile_kernel, nvrtc
 from .sources import kernel_source
 
 Stream = torch.cuda.Stream
+MemoryOp = tuple[str, int, int]  # "write", or a wait until "at least" or "equal"; an address; a 64-bit value
+Batch = list[Any]
 _HANDLE_BYTES = 64
 _HIGH = -1  # a priority
 
@@ -37,13 +40,11 @@ class Gpu:
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index or 0))
         properties = torch.cuda.get_device_properties(device)
         self.capability, self.sms = (properties.major, properties.minor), properties.multi_processor_count
-        # The copier's kernels are tiny and hold up transfers, so they go ahead of a matmul's waiting blocks.
-        self.side_streams = [torch.cuda.Stream(device, priority=priority) for priority in (0, 0, _HIGH)]
+        self.side_streams = self.new_streams()[1:]
         self._functions: dict[str, Any] = {}  # by kernel name, or by the text of a changed kernel
         self.launches: Counter[str] = Counter()  # by kernel, for the profiler to check its record against
-        self._configurations: dict[tuple[int, int, int], Any] = {}
         with self.current():
-            self._event = self._call("cuEventCreate", int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            self._event = self.new_event()
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -58,6 +59,13 @@ class Gpu:
         """main, compute 0, compute 1 and copier."""
         return [torch.cuda.current_stream(self.device), *self.side_streams]
 
+    def new_stream(self, urgent: bool = False) -> Stream:
+        return torch.cuda.Stream(self.device, priority=_HIGH * urgent)
+
+    def new_streams(self) -> list[Stream]:
+        """A lease's four. The copier's work holds up transfers, so it goes ahead of a matmul's waiting blocks."""
+        return [self.new_stream(urgent=name == "copier") for name in STREAM_NAMES]
+
     def load(self, kernel: str, source: str | None = None) -> None:
         """Compile a kernel and put it on the GPU. That can wait for all running kernels, so do it before any spins."""
         if (source or kernel) not in self._functions:
@@ -69,10 +77,7 @@ class Gpu:
         pointers = (ctypes.c_void_p * len(launch.arguments))(*map(ctypes.addressof, launch.arguments))
         function, shape = self._functions[source or launch.kernel], (launch.blocks, 1, 1, launch.threads, 1, 1)
         self.launches[launch.kernel] += 1
-        if launch.is_urgent:
-            self._call("cuLaunchKernelEx", self._urgent(stream, launch), function, ctypes.addressof(pointers), 0)
-        else:
-            self._call("cuLaunchKernel", function, *shape, 0, stream.cuda_stream, ctypes.addressof(pointers), 0)
+        self._call("cuLaunchKernel", function, *shape, 0, stream.cuda_stream, ctypes.addressof(pointers), 0)
 
     def copy(self, stream: Stream, out: int, source: int, nbytes: int) -> None:
         """Between two GPUs, or a GPU and pinned host memory, a copy engine does this and no SM."""
@@ -82,10 +87,39 @@ class Gpu:
         """Store 32 bits after the stream's earlier work, and after a fence. It needs no SM."""
         self._call("cuStreamWriteValue32", stream.cuda_stream, address, value, 0)
 
+    def batch(self, ops: list[MemoryOp]) -> Batch:
+        """For `submit`. A write comes after the stream's earlier work, and after a fence."""
+        kinds, waits = self._driver.CUstreamBatchMemOpType, self._driver.CUstreamWaitValue_flags
+        conditions = {"at least": waits.CU_STREAM_WAIT_VALUE_GEQ, "equal": waits.CU_STREAM_WAIT_VALUE_EQ}
+        batch = [self._driver.CUstreamBatchMemOpParams() for _ in ops]
+        for entry, (kind, address, value) in zip(batch, ops, strict=True):
+            fields = entry.writeValue if kind == "write" else entry.waitValue
+            fields.operation = (
+                kinds.CU_STREAM_MEM_OP_WRITE_VALUE_64 if kind == "write" else kinds.CU_STREAM_MEM_OP_WAIT_VALUE_64
+            )
+            fields.address, fields.value64, fields.flags = address, value, int(conditions.get(kind, 0))
+        return batch
+
+    def submit(self, stream: Stream, batch: Batch) -> None:
+        self._call("cuStreamBatchMemOp", stream.cuda_stream, len(batch), batch, 0)
+
+    def new_event(self) -> Any:
+        return self._call("cuEventCreate", int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def record(self, event: Any, stream: Stream) -> None:
+        self._call("cuEventRecord", event, stream.cuda_stream)
+
+    def follow(self, event: Any, stream: Stream) -> None:
+        self._call("cuStreamWaitEvent", stream.cuda_stream, event, 0)
+
     def order(self, first: Stream, then: Stream) -> None:
         """One event serves every pair: a wait is for what the event held when the wait was enqueued."""
-        self._call("cuEventRecord", self._event, first.cuda_stream)
-        self._call("cuStreamWaitEvent", then.cuda_stream, self._event, 0)
+        self.record(self._event, first)
+        self.follow(self._event, then)
+
+    def is_capturing(self, stream: Stream) -> bool:
+        with torch.cuda.stream(stream):
+            return torch.cuda.is_current_stream_capturing()
 
     def synchronize(self) -> None:
         self._call("cuCtxSynchronize")
@@ -143,17 +177,6 @@ class Gpu:
         attribute = self._driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
         pair = (self._call("cuDeviceGet", index) for index in (self.device.index or 0, other))
         return bool(self._call("cuDeviceGetP2PAttribute", attribute, *pair))
-
-    def _urgent(self, stream: Stream, launch: Launch) -> Any:
-        """A launch at the copier's priority, whatever its stream's."""
-        if (key := (stream.cuda_stream, launch.blocks, launch.threads)) not in self._configurations:
-            config, priority = self._driver.CUlaunchConfig(), self._driver.CUlaunchAttribute()
-            priority.id, priority.value.priority = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PRIORITY, _HIGH
-            config.hStream, config.gridDimX, config.blockDimX = key
-            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = config.numAttrs = 1
-            config.attrs = [priority]
-            self._configurations[key] = config
-        return self._configurations[key]
 
     def _call(self, name: str, *arguments: object) -> Any:
         result, *values = getattr(self._driver, name)(*arguments)

@@ -40,7 +40,6 @@ class Launch:
     blocks: int
     threads: int
     arguments: tuple[Any, ...]  # ctypes values, in the order of the kernel's parameters
-    is_urgent: bool = False  # a peer is waiting for it, so it must not queue behind another stream's matmul
 
 
 def peer_copy(out: int, source: int, nbytes: int, most_blocks: int = _MOST_BLOCKS) -> Launch:
@@ -63,7 +62,7 @@ class Flags:
 
     def signal(self, stream: int, peer: int) -> Launch:
         epoch = self._next("to", peer, stream)
-        return Launch("signal_peer", 1, 1, (self.team, c_int(stream), c_int(peer), epoch), is_urgent=True)
+        return Launch("signal_peer", 1, 1, (self.team, c_int(stream), c_int(peer), epoch))
 
     def wait(self, peer: int, its_stream: int) -> Launch:
         epoch = self._next("from", peer, its_stream)
@@ -91,7 +90,7 @@ def late_peers(table: bytes) -> list[tuple[int, str]]:
         if epoch and slot == GEMM_SLOT:
             found.add((peer, "the flag-waiting GEMM with its rows"))
         elif epoch and slot >= _ALL_REDUCE:
-            found.add((peer, f"all-reduce {epoch // _EPOCHS_PER_ALL_REDUCE}"))
+            found.add((peer, "the all-reduce kernel"))
         elif epoch:
             kind = "signal" if slot < _BARRIERS else "barrier"
             found.add((peer, f"{kind} {epoch} of its stream `{STREAM_NAMES[slot % _BARRIERS]}`"))

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ...ranks import Group
 from ...ranks.errors import describe
-from .device import CudaDevice
+from ..streams import Device
 from .executor import cuda_executor
+from .launch import enqueue
 from .launchers import GEMM_SLOT, MOST_RANKS
 
-_SPARE_SMS = 2  # for the barrier kernels, and for copies within one GPU, which use SMs
+_SPARE_SMS = 2  # for copies within one GPU, which use SMs
 _POLLS_PER_SECOND = 4e6  # each is a trip to the L2 cache
 _compiled: set[object] = set()
 
@@ -77,7 +78,7 @@ def gather_and_multiply_in_one_gemm(shard: Tensor, weight: Tensor, group: Group,
         multiply(torch.ones_like(arrived))
         _compiled.add(variant)
 
-    def gather_into_one_gemm(dev: CudaDevice) -> None:
+    def gather_into_one_gemm(dev: Device) -> None:
         staged = dev.symmetric_like(shard)
         dev.main.copy(staged.local, shard)
         dev.main.barrier()  # every shard is now readable, so the GEMM will wait for copies and never for a peer
@@ -86,9 +87,9 @@ def gather_and_multiply_in_one_gemm(shard: Tensor, weight: Tensor, group: Group,
         for peer in dev.peers():
             for flag, piece in zip(arrived[peer], pieces, strict=True):
                 dev.copier.pull(gathered[peer, piece], staged.on(peer)[piece])
-                dev.custom(dev.copier, partial(gpu.write, address=flag.data_ptr(), value=1))
+                enqueue(dev.copier, partial(gpu.write, address=flag.data_ptr(), value=1))
         # Last, because streams can share a hardware queue, where the GEMM would hold up the copies that it waits for.
-        dev.custom(dev.main, lambda _: multiply(arrived))
+        enqueue(dev.main, lambda _: multiply(arrived))
         dev.join()
         dev.main.barrier()  # nobody overwrites `staged` while a peer still reads it
 

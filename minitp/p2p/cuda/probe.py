@@ -1,7 +1,7 @@
 """Find out whether the GPUs really reach each other's memory, before any kernel spins on it.
 
 The driver's own answer is not enough: behind some IOMMUs and PCIe switches it says yes, and then delivers wrong data
-or none. So each of the three ways in which minitp crosses the link is tried with data that can be checked.
+or none. So each way in which minitp crosses the link is tried with data that can be checked.
 """
 
 import time
@@ -21,8 +21,9 @@ _TIMED_COPIES = 8
 
 
 class Probe:
-    def __init__(self, group: Group, gpu: Gpu, arena: Arena, flags: launchers.Flags, table: Tensor) -> None:
-        self._group, self._gpu, self._arena, self._flags, self._table = group, gpu, arena, flags, table
+    def __init__(self, group: Group, gpu: Gpu, arena: Arena, tables: Arena, late: int) -> None:
+        self._group, self._gpu, self._arena, self._tables = group, gpu, arena, tables
+        self._flags = launchers.Flags(group.rank, tables.addresses, late, group.control.timeout)
         self._stream = gpu.side_streams[-1]
         self._peers = [(group.rank + step) % group.size for step in range(1, group.size)]
         self.spoilt_the_gpu = False  # a transfer is stuck, or has faulted
@@ -33,7 +34,7 @@ class Probe:
             ("write a test pattern", self._write_pattern),
             ("read a peer's memory with the copy engine", lambda: self._read_patterns(by_kernel=False)),
             ("read a peer's memory from a kernel", lambda: self._read_patterns(by_kernel=True)),
-            ("write to a peer's memory from a kernel", self._signal),
+            ("write to a peer's memory from a kernel and a stream", self._signal),
             ("receive a peer's signal", self._receive),
             ("time a copy from a peer", self._time_copies),
         ):
@@ -61,15 +62,20 @@ class Probe:
     def _signal(self) -> None:
         for peer in self._peers:
             self._gpu.launch(self._stream, self._flags.signal(0, peer))
+            self._gpu.submit(self._stream, self._gpu.batch([("write", self._second_slot(peer, self._group.rank), 1)]))
         self._finish()
 
     def _receive(self) -> None:
-        first_slot = self._table.view(torch.int64)[: self._group.size].cpu().tolist()
+        slots = self._tables.local.view(torch.int64)[: 2 * launchers.MOST_RANKS].cpu().view(2, -1)
         for peer in self._peers:
-            if first_slot[peer] != 1:
+            if slots[:, peer].tolist() != [1, 1]:
                 raise RuntimeError(f"the flag from rank {peer} never arrived")
             self._gpu.launch(self._stream, self._flags.wait(peer, 0))  # which cannot spin now
+            self._gpu.submit(self._stream, self._gpu.batch([("equal", self._second_slot(self._group.rank, peer), 1)]))
         self._finish()
+
+    def _second_slot(self, reader: int, writer: int) -> int:
+        return self._tables.addresses[reader] + 8 * (launchers.MOST_RANKS + writer)
 
     def _time_copies(self) -> None:
         half, source = PROBE_BYTES // 2, self._arena.addresses[(self._group.rank + 1) % self._group.size]

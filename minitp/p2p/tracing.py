@@ -1,0 +1,172 @@
+"""Call a schedule with a device that only takes notes, and get its `Program`."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..ranks.errors import describe
+from . import steps, streams
+from .program import Buffer, Operand, Program, Source, Step
+from .streams import Device
+from .views import overlap, view_of
+
+
+class Tracer(Device):
+    """`allocate` makes a buffer's tensor. With `device`, any tensor that is elsewhere is refused."""
+
+    def __init__(self, rank: int, size: int, allocate: Callable[[Buffer], Tensor], device: torch.device | None) -> None:
+        super().__init__(rank, size)
+        self.tensors: list[Tensor] = []  # by slot
+        self._allocate, self._device = allocate, device
+        self._steps: list[Step] = []
+        self._asked_for: list[Buffer] = []
+        self._operands: dict[Operand, int] = {}
+        self._slots: dict[UntypedStorage, int] = {}  # those whose views become operands
+        self._moved_bytes = 0
+        self.symmetric_memory: list[Tensor] = []
+        self.uses: defaultdict[UntypedStorage, list[tuple[Tensor, bool, Source]]] = defaultdict(list)  # True: written
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._buffer(Buffer(tuple(shape), dtype, None))
+
+    def workspace_view(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        self.symmetric_memory.append(self._buffer(Buffer(tuple(shape), dtype, offset)))
+        return self.symmetric_memory[-1]
+
+    def enqueue(self, stream: int, op: steps.Op, *operands: Tensor) -> None:
+        source, local = _enqueueing_line(), list(enumerate(operands))
+        if isinstance(op, steps.Transfer):
+            remote = local.pop(op.remote)[1]
+            if not self.is_symmetric(remote):
+                raise ValueError("a pull reads, and a push writes, memory from dev.symmetric in this same schedule.")
+            self._moved_bytes += remote.nbytes
+        elif isinstance(op, steps.Enqueue):
+            self._moved_bytes += op.moved_bytes
+        for place, tensor in local:
+            # The executor hands these to the hardware as bare addresses. torch checks the others for itself.
+            if self._device not in (None, tensor.device) and isinstance(op, steps.Transfer | steps.Reduce):
+                raise ValueError(f"a schedule on {self._device} cannot use a tensor on {tensor.device}.")
+            self.uses[tensor.untyped_storage()].append((tensor, place == 0, source))
+        if isinstance(op, steps.Wait | steps.Barrier):  # by then, a peer may have read or written any of it
+            for tensor in self.symmetric_memory:
+                self.uses[tensor.untyped_storage()].append((tensor, True, source))
+        self._steps.append(Step(stream, op, tuple(map(self._operand, operands)), source))
+
+    def is_symmetric(self, tensor: Tensor) -> bool:
+        return any(tensor.untyped_storage() is buffer.untyped_storage() for buffer in self.symmetric_memory)
+
+    def add_slot(self, tensor: Tensor) -> Tensor:
+        """A slot whose tensor has a storage to itself, so that its views can be made again from another tensor."""
+        self._slots[tensor.untyped_storage()] = len(self.tensors)
+        self.tensors.append(tensor)
+        return tensor
+
+    def finish(self, name: str) -> tuple[Program, list[Tensor]]:
+        """A device and its streams refer to each other, so it must let go of the tensors itself."""
+        parts = tuple(self._steps), tuple(self._operands), tuple(self._asked_for)
+        program, tensors = Program(name, *parts, self.symmetric_bytes, self._moved_bytes), self.tensors
+        self.tensors, self._steps, self.symmetric_memory = [], [], []
+        self.uses.clear()
+        return program, tensors
+
+    def _buffer(self, buffer: Buffer) -> Tensor:
+        self._asked_for.append(buffer)
+        return self._allocate(buffer)
+
+    def _operand(self, tensor: Tensor) -> int:
+        if (slot := self._slots.get(tensor.untyped_storage())) is None:
+            self.tensors.append(tensor)
+            operand = Operand(len(self.tensors) - 1, None)
+        else:
+            view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+            operand = Operand(slot, None if tensor is self.tensors[slot] else view)
+        return self._operands.setdefault(operand, len(self._operands))
+
+
+def trace_shapes(schedule: Callable[..., None], args: Sequence[object], rank: int, size: int) -> Program:
+    """A program for any tensors with these shapes and strides. Its slots are those of `args`, and then its buffers.
+
+    The schedule must depend on nothing but its arguments.
+    """
+
+    def slot(shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        return dev.add_slot(tensor if stride is None else tensor.new_empty_strided(shape, stride))
+
+    dev = Tracer(rank, size, lambda buffer: slot(buffer.shape, buffer.dtype), None)
+    with _disable_current_modes():  # the first call must look like any other to the checker, and to checkpointing
+        schedule(dev, *tree_map_only(Tensor, lambda x: slot(x.shape, x.dtype, x.stride()), args))
+    return dev.finish(steps.name_of(schedule))[0]
+
+
+class EagerOperators(TorchDispatchMode):
+    """torch's own operators run while a schedule is traced, before all of its steps. This refuses any where that shows.
+
+    `before_symmetric` is called before one touches symmetric memory.
+    """
+
+    def __init__(self, dev: Tracer, before_symmetric: Callable[[], None]) -> None:
+        super().__init__()
+        self._dev, self._before_symmetric = dev, before_symmetric
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import torch's compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view and name not in ("to", "reshape", "flatten", "contiguous"):  # in inference mode, those may copy
+            return func(*args, **kwargs)
+        reads, writes = touched(func, args, kwargs)
+        if func.is_view and (result := func(*args, **kwargs)).untyped_storage() is args[0].untyped_storage():
+            return result
+        for tensor, is_written in [*((x, True) for x in writes), *((x, False) for x in reads)]:
+            for other, step_writes, source in self._dev.uses.get(tensor.untyped_storage(), ()):
+                if (is_written or step_writes) and tensor.numel() and overlap(view_of(tensor), view_of(other)):
+                    raise RuntimeError(
+                        f"torch's `{name}` would {'write' if is_written else 'read'} {describe(tensor)} at once, but "
+                        f"an earlier step that uses it runs only later ({source}). Make it a step too: "
+                        "stream.call(fn, out, *inputs)."
+                    )
+            if self._dev.is_symmetric(tensor):
+                self._before_symmetric()
+        return func(*args, **kwargs)
+
+
+_OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
+_OVERWRITE |= {"index_put_", "index_copy_", "scatter_"}  # values pick the elements: we assume all
+
+
+def touched(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors whose values one of torch's operators reads, and those that it writes."""
+    name, changed = func.overloadpacket.__name__, _changed_arguments(func)
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    unread = [key for key in changed if key != "self" or name in _OVERWRITE]
+    unread += ["self"] * (
+        ("mm" in name and given.get("beta") == 0) or name.endswith("_like") or name.startswith("new_")
+    )
+    reads = tensors_in([value for key, value in given.items() if key not in unread])
+    return reads, tensors_in([given.get(key) for key in changed if torch.Tag.inplace_view not in func.tags])
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+@cache
+def _changed_arguments(func: Any) -> list[str]:
+    return [each.name for each in func._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+
+
+def _enqueueing_line() -> Source:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_filename == streams.__file__:
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)

@@ -18,13 +18,13 @@ _GEMMS, _ROUNDS, _PROFILES = 10, 5, 10
 
 
 def gemm_beside_wait(group: Group, scale: int) -> str:
-    """A wait kernel holds an SM, which can push a GEMM that fills them all into a further wave."""
+    """A spinning kernel holds an SM, which can push a GEMM into a further wave. A schedule's wait should not."""
     x = _random(group, 256 * scale, 256 * scale)
     out = x @ x  # loading its kernel later would wait for the waiting one
 
-    def milliseconds(beside_wait: bool) -> float:
+    def milliseconds(spins: bool | None) -> float:
         group.transport.synchronize()
-        open_gate = close_gate(group, stream=3) if beside_wait else lambda: None
+        open_gate = (lambda: None) if spins is None else close_gate(group, 3, spins)
         start = time.perf_counter()
         for _ in range(_GEMMS):
             torch.mm(x, x, out=out)
@@ -33,9 +33,12 @@ def gemm_beside_wait(group: Group, scale: int) -> str:
         open_gate()
         return 1e3 * seconds / _GEMMS
 
-    rounds = [(milliseconds(False), milliseconds(True)) for _ in range(_ROUNDS)]
-    alone, beside = map(median, zip(*rounds, strict=True))
-    times = f"{alone:.3f} ms alone, and {beside:.3f} ms beside a pending wait: {beside / alone:.2f} times as long"
+    rounds = [[milliseconds(spins) for spins in (None, False, True)] for _ in range(_ROUNDS)]
+    alone, waiting, spinning = map(median, zip(*rounds, strict=True))
+    times = (
+        f"{alone:.3f} ms alone, {waiting / alone:.2f} times as long beside a pending wait, and {spinning / alone:.2f} "
+        "times beside a spinning kernel"
+    )
     return _labelled(group, f"A GEMM of size {len(x)} takes {times}.")
 
 

@@ -128,6 +128,33 @@ def profiler(group: Group, scale: int) -> None:
         raise AssertionError(f"the timeline lacks {sorted(wanted - seen)}; it has {sorted(seen)}.")
 
 
+def graph_replay(group: Group, scale: int) -> None:
+    """A captured forward and backward, beside a started program, give new inputs' results, also after growth."""
+    mlps = [_Mlp(group, seed, 8 * scale, 8 * scale, torch.float32, 2) for seed in range(3)]
+    captured, xs = _Mlp(group, 9, 8 * scale, 8 * scale, torch.float32, 2), _everyones(group, 0, 3, 5)
+    x, gathered = xs[0, 0].clone(), xs.new_empty(group.size, 5)
+
+    def step() -> tuple[tuple[Tensor, ...], Tensor]:
+        pending, found = p2p.start(group, schedules.all_gather, gathered, x), captured.run()
+        pending.wait()
+        return found, cuda.all_reduce(x, group)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found, total = step()
+    for turn, mlp in enumerate(mlps):
+        captured.take_values(mlp)
+        x.copy_(xs[group.rank, turn])
+        graph.replay()
+        mlp.verify(found)
+        assert_close((gathered, total), (xs[:, turn], sum_partials(xs[:, turn])), rtol=0, atol=0)
+        large = x.new_ones(2**20 * (turn + 1))  # outgrows the memory that the graph uses
+        p2p.run(group, schedules.all_reduce, large, large)
+        p2p.start(group, schedules.all_reduce, large, large).wait()
+        assert_close(large, torch.full_like(large, group.size**2))
+
+
 def time_out(group: Group, seconds: float) -> None:
     """Rank 1's GPU stops. This must raise an error that names it. The processes cannot use CUDA afterwards."""
     cuda_executor(group, "this check").watch.timeout = seconds
@@ -137,7 +164,7 @@ def time_out(group: Group, seconds: float) -> None:
     group.transport.synchronize()
 
 
-CHECKS = (copy_and_reduce, collectives, fused_ops, reuse, no_host_sync, model, flag_gemm, profiler)
+CHECKS = (copy_and_reduce, collectives, fused_ops, reuse, no_host_sync, model, flag_gemm, profiler, graph_replay)
 WORK_WITHOUT_P2P = (fused_ops, model)
 
 
@@ -157,6 +184,10 @@ class _Mlp:
         y = matmul_reduce_scatter(all_gather_matmul(x, [up], group, chunks=chunks)[0], down, group, chunks=chunks)
         return y, *torch.autograd.grad(y, (x, up, down), self._grads[group.rank])
 
+    def take_values(self, other: "_Mlp") -> None:
+        for ours, theirs in zip((*self._inputs, self._grads), (*other._inputs, other._grads), strict=True):
+            ours.copy_(theirs)
+
     def verify(self, found: tuple[Tensor, ...]) -> None:
         xs, ups, downs = whole = [tensor.detach().double().requires_grad_() for tensor in self._inputs]
         ys = (xs.flatten(0, 1) @ ups @ downs).sum(0).view_as(xs)
@@ -174,13 +205,19 @@ def _everyones(group: Group, seed: int, *shape: int, dtype: torch.dtype = torch.
     return values.pin_memory().to(group.device, non_blocking=True)
 
 
-def close_gate(group: Group, stream: int = 0) -> Callable[[], None]:
-    """Hold a stream (0 is main, 3 the copier) with our wait kernel, on a flag in host memory. Returns its opener."""
+def close_gate(group: Group, stream: int = 0, spins: bool = True) -> Callable[[], None]:
+    """Hold a stream (0 is main, 3 the copier) on a flag in host memory, and return its opener.
+
+    It `spins` in our wait kernel, which has a time-out, or else waits as a schedule does.
+    """
     gpu = cuda_executor(group, "this check").gpu
     with gpu.current():
         table = gpu.allocate_on_host(2 * launchers.TABLE_BYTES)  # never freed, since that would wait for the GPU
-        flags = launchers.Flags(0, [table, table], table + launchers.TABLE_BYTES, timeout=40)
-        gpu.launch(gpu.streams()[stream], flags.wait(1, 0))
+        if spins:
+            flags = launchers.Flags(0, [table, table], table + launchers.TABLE_BYTES, timeout=40)
+            gpu.launch(gpu.streams()[stream], flags.wait(1, 0))
+        else:
+            gpu.submit(gpu.streams()[stream], gpu.batch([("at least", table + 8, 1)]))
     return lambda: setattr(ctypes.c_uint64.from_address(table + 8), "value", 1)
 
 

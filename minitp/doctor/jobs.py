@@ -93,10 +93,6 @@ def _lesson(number: int) -> None:
     run_lesson(number)
 
 
-def _graph_replay() -> None:
-    raise Skip("a CUDA graph cannot capture minitp's schedules")
-
-
 def _sharing_one_gpu() -> None:
     with launch_on_first_gpu(2) as ranks:
         ranks.run(checks.model, checks.SCALE)
@@ -137,7 +133,6 @@ JOBS: dict[str, tuple[int, Callable[[], None]]] = {
     "warm_step": (1, partial(_report, checklist.warm_step, _one_on_each_gpu)),
     "ten_profiles": (1, partial(_report, checklist.ten_profiles, partial(_launch, needs_p2p=True))),
     **{f"lesson_{number}": (1, partial(_lesson, number)) for number in (5, 8, 9, 10, 11)},
-    "graph_replay": (1, _graph_replay),
     "sharing_one_gpu": (2, _sharing_one_gpu),
     "bench_one_gpu": (1, partial(_bench, 1)),
     "bench_gpus": (2, partial(_bench, None)),

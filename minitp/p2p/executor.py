@@ -7,6 +7,7 @@ others in turn. So a lease follows from the order of the calls alone, in whateve
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,8 @@ from ..ranks.monitor import Monitor
 from ..ranks.sockets import LEASES
 from . import pairing
 from .chunks import Costs, choose_chunks
-from .program import Buffer, Program
-from .steps import name_of
+from .program import Buffer, Operand, Program
+from .steps import Barrier, name_of
 from .tracing import EagerOperators, Tracer, trace_shapes
 
 MOST_CACHED = 512  # of programs, and of what is remembered about calls. Generation has new shapes at every token.
@@ -47,8 +48,11 @@ class Pending:
 class Executor(ABC):
     """What lasts from one program to the next, on one rank."""
 
+    guards_leases = True
+    """The ranks meet anyway before a lease is used again, so our own programs can go without their last barrier."""
+
     def __init__(self, rank: int, size: int, device: torch.device, control: Control, monitor: Monitor) -> None:
-        self.rank, self.size, self._device, self._control, self._monitor = rank, size, device, control, monitor
+        self.rank, self.size, self._device, self.control, self._monitor = rank, size, device, control, monitor
         self._programs: dict[object, Program] = {}
         self.checked_calls: dict[object, Any] = {}  # what the fused ops made of arguments like these before
         self._starts = 0
@@ -58,7 +62,7 @@ class Executor(ABC):
 
         The ranks' weights may differ in `width`, and so may their votes, but they have to cut alike.
         """
-        return max(self._control.agree(call, vote))
+        return max(self.control.agree(call, vote))
 
     def choose_chunks(self, moved: Tensor, weight_elements: int) -> int:
         """How many `halving` pieces this rank would make of a matrix like `moved`, or 0 for the blocking path."""
@@ -72,13 +76,13 @@ class Executor(ABC):
         key = schedule, signature(args, tensors)
         try:
             if (program := self._programs.get(key)) is None:
-                program = remember(self._programs, key, trace_shapes(schedule, args, self.rank, self.size))
-            self._begin(0)
+                program = remember(self._programs, key, self._trace_own(schedule, args, tensors))
+            self.begin(0, None)
             for buffer in program.buffers:
                 tensors.append(self._allocate(0, buffer))
             self._submit(program, tensors, 0)
         except BaseException:
-            self._control.abort()  # peers must not wait for signals that will never come
+            self.control.abort()  # peers must not wait for signals that will never come
             raise
 
     def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
@@ -104,26 +108,45 @@ class Executor(ABC):
         """Give the workspace back. Every rank calls this."""
 
     @abstractmethod
-    def _leased(self, lease: int, nbytes: int) -> Tensor:
+    def leased(self, lease: int, nbytes: int) -> Tensor:
         """The lease's memory as bytes, grown if it has fewer. What was handed out before stays valid."""
 
     @abstractmethod
-    def _await_lease(self, lease: int) -> None:
+    def await_lease(self, lease: int) -> None:
         """Hold the caller until the lease's last program has ended on all ranks."""
 
     @abstractmethod
-    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
+    def launch(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
         """Returns what waits for the program. With lease 0, the caller's own stream is `main`, and need not."""
 
-    def _begin(self, lease: int) -> None:  # noqa: B027
-        """A program is about to get this lease."""
+    @abstractmethod
+    def begin(self, lease: int, users: str | None) -> None:
+        """A program is about to get this lease. `users` is its name if it is a user's, and None if it is our own."""
 
-    def _compare(self, call: str, program: Program, lease: int) -> None:
+    def refuse(self, reason: str) -> None:
+        """One of torch's operators would run out of order."""
+        raise RuntimeError(reason)
+
+    def on_step(self, traced: int) -> None:  # noqa: B027
+        """So many steps of a schedule have been traced."""
+
+    def _trace_own(self, schedule: Callable[..., None], args: Sequence[object], tensors: list[Tensor]) -> Program:
+        for x in tensors:  # they reach the hardware as bare addresses
+            if type(x) not in (Tensor, torch.nn.Parameter) or self._device.type not in ("meta", x.device.type):
+                raise ValueError(
+                    f"expected an ordinary tensor on {self._device}, not a {type(x).__name__} on {x.device}."
+                )
+        program = trace_shapes(schedule, args, self.rank, self.size, self.on_step)
+        if self.guards_leases and isinstance(program.steps[-1].op, Barrier):
+            return replace(program, steps=program.steps[:-1])
+        return program
+
+    def compare(self, call: str, program: Program, lease: int) -> None:
         """A user's program may differ from call to call, so the ranks compare its buffers, signals and waits."""
         summary = pairing.summary(program)
-        self._control.announce(call, summary, partial(pairing.check, program.name, self.rank))
+        self.control.announce(call, summary, partial(pairing.check, program.name, self.rank))
         if self._compares_first(call, summary, lease):
-            self._control.settle()
+            self.control.settle()
 
     def _compares_first(self, call: str, summary: str, lease: int) -> bool:
         """Whether to wait for the peers' answers before the launch."""
@@ -133,19 +156,18 @@ class Executor(ABC):
         self, lease: int, schedule: Callable[..., None], args: Sequence[object], kwargs: dict[str, object]
     ) -> Callable[[], None]:
         """A user's schedule may read globals, or be edited in a cell, so it is traced on every call."""
-        device = None if self._device.type == "meta" else self._device
-        dev = Tracer(self.rank, self.size, partial(self._allocate, lease), device)
+        dev = Tracer(self.rank, self.size, self._device, partial(self._allocate, lease), self.on_step)
         try:
-            self._begin(lease)
-            with torch.no_grad(), EagerOperators(dev, partial(self._await_lease, lease)):
+            self.begin(lease, name_of(schedule))
+            with torch.no_grad(), EagerOperators(dev, self.refuse, partial(self.await_lease, lease)):
                 schedule(dev, *args, **kwargs)
             program, tensors = dev.finish(name_of(schedule))
             asked = [f"dev.symmetric({list(b.shape)}, {b.dtype})" for b in program.buffers if b.offset is not None]
             call = f"p2p.{'start' if lease else 'run'}({program.name}) with {', '.join(asked) or 'no symmetric memory'}"
-            self._compare(call, program, lease)
+            self.compare(call, program, lease)
             return self._submit(program, tensors, lease)
         except BaseException:
-            self._control.abort()
+            self.control.abort()
             raise
 
     def _allocate(self, lease: int, buffer: Buffer) -> Tensor:
@@ -153,17 +175,24 @@ class Executor(ABC):
         if offset is None:
             return torch.empty(shape, dtype=dtype, device=self._device)
         end = offset + math.prod(shape) * dtype.itemsize
-        return self._leased(lease, end)[offset:end].view(dtype).view(shape)
+        return self.leased(lease, end)[offset:end].view(dtype).view(shape)
 
     def _submit(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
-        monitor, operands = self._monitor, []
+        monitor = self._monitor
         if monitor.counters:
             monitor.count(program.name, program.moved_bytes)
-        monitor.symmetric_bytes = max(monitor.symmetric_bytes, program.symmetric_bytes)
-        starts = [tensor.storage_offset() for tensor in tensors]
-        for slot, view in program.operands:
-            operands += [tensors[slot].as_strided(view[0], view[1], starts[slot] + view[2]) if view else tensors[slot]]
-        return self._launch(program, operands, lease)
+        if program.symmetric_bytes > monitor.symmetric_bytes:
+            monitor.symmetric_bytes = program.symmetric_bytes
+        return self.launch(program, tensors, lease)
+
+
+def bind(operands: Sequence[Operand], tensors: list[Tensor]) -> list[Tensor]:
+    """A step's operands, as views of the slots' tensors."""
+    views = []
+    for slot, offset, _, layout, _ in operands:
+        x = tensors[slot]
+        views += [x.as_strided(*layout, x.storage_offset() + offset // x.itemsize) if layout else x]
+    return views
 
 
 def signature(values: Sequence[object], tensors: list[Tensor]) -> tuple[object, ...]:
@@ -172,7 +201,7 @@ def signature(values: Sequence[object], tensors: list[Tensor]) -> tuple[object, 
     for value in values:
         if isinstance(value, Tensor):
             tensors += [value]
-            key += [value.shape, value.stride(), value.dtype]
+            key += [value.shape, value.stride(), value.dtype, value.is_cpu, type(value)]
         elif type(value) is slice:
             key += [value.start, value.stop]
         else:

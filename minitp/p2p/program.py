@@ -27,14 +27,16 @@ class Source(NamedTuple):
 
 class Operand(NamedTuple):
     slot: int
-    # The shape, the strides and the first element, counted from that of the slot's tensor. None is all of that tensor.
-    view: tuple[tuple[int, ...], tuple[int, ...], int] | None
+    offset: int  # in bytes, from the first element of the slot's tensor
+    nbytes: int
+    layout: tuple[tuple[int, ...], tuple[int, ...]] | None  # the shape and the strides; None for that tensor itself
+    is_dense: bool  # known to be nothing but `nbytes` plain bytes in a row
 
 
 class Step(NamedTuple):
     stream: int
     op: Op
-    operands: tuple[int, ...]  # places in `Program.operands`
+    operands: tuple[Operand, ...]
     source: Source
 
 
@@ -52,7 +54,6 @@ class Program:
 
     name: str
     steps: tuple[Step, ...]
-    operands: tuple[Operand, ...]
     buffers: tuple[Buffer, ...]
     symmetric_bytes: int
     moved_bytes: int  # by its pulls and pushes

@@ -17,17 +17,21 @@ from .program import Buffer, Operand, Program, Source, Step
 from .streams import Device
 from .views import overlap, view_of
 
+OnStep = Callable[[int], None]
+_META = torch.device("meta")
+
 
 class Tracer(Device):
-    """`allocate` makes a buffer's tensor. With `device`, any tensor that is elsewhere is refused."""
+    """`allocate` makes a buffer's tensor. `on_step` is told how many steps there are, and may refuse more."""
 
-    def __init__(self, rank: int, size: int, allocate: Callable[[Buffer], Tensor], device: torch.device | None) -> None:
+    def __init__(
+        self, rank: int, size: int, device: torch.device, allocate: Callable[[Buffer], Tensor], on_step: OnStep
+    ) -> None:
         super().__init__(rank, size)
         self.tensors: list[Tensor] = []  # by slot
-        self._allocate, self._device = allocate, device
+        self._allocate, self._device, self._on_step = allocate, device, on_step
         self._steps: list[Step] = []
         self._asked_for: list[Buffer] = []
-        self._operands: dict[Operand, int] = {}
         self._slots: dict[UntypedStorage, int] = {}  # those whose views become operands
         self._moved_bytes = 0
         self.symmetric_memory: list[Tensor] = []
@@ -41,6 +45,7 @@ class Tracer(Device):
         return self.symmetric_memory[-1]
 
     def enqueue(self, stream: int, op: steps.Op, *operands: Tensor) -> None:
+        self._on_step(len(self._steps))
         source, local = _enqueueing_line(), list(enumerate(operands))
         if isinstance(op, steps.Transfer):
             remote = local.pop(op.remote)[1]
@@ -51,7 +56,7 @@ class Tracer(Device):
             self._moved_bytes += op.moved_bytes
         for place, tensor in local:
             # The executor hands these to the hardware as bare addresses. torch checks the others for itself.
-            if self._device not in (None, tensor.device) and isinstance(op, steps.Transfer | steps.Reduce):
+            if isinstance(op, steps.Transfer | steps.Reduce) and self._device not in (_META, tensor.device):
                 raise ValueError(f"a schedule on {self._device} cannot use a tensor on {tensor.device}.")
             self.uses[tensor.untyped_storage()].append((tensor, place == 0, source))
         if isinstance(op, steps.Wait | steps.Barrier):  # by then, a peer may have read or written any of it
@@ -70,7 +75,7 @@ class Tracer(Device):
 
     def finish(self, name: str) -> tuple[Program, list[Tensor]]:
         """A device and its streams refer to each other, so it must let go of the tensors itself."""
-        parts = tuple(self._steps), tuple(self._operands), tuple(self._asked_for)
+        parts = tuple(self._steps), tuple(self._asked_for)
         program, tensors = Program(name, *parts, self.symmetric_bytes, self._moved_bytes), self.tensors
         self.tensors, self._steps, self.symmetric_memory = [], [], []
         self.uses.clear()
@@ -80,17 +85,18 @@ class Tracer(Device):
         self._asked_for.append(buffer)
         return self._allocate(buffer)
 
-    def _operand(self, tensor: Tensor) -> int:
+    def _operand(self, tensor: Tensor) -> Operand:
         if (slot := self._slots.get(tensor.untyped_storage())) is None:
             self.tensors.append(tensor)
-            operand = Operand(len(self.tensors) - 1, None)
-        else:
-            view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-            operand = Operand(slot, None if tensor is self.tensors[slot] else view)
-        return self._operands.setdefault(operand, len(self._operands))
+            return Operand(len(self.tensors) - 1, 0, tensor.nbytes, None, is_dense=False)
+        layout = None if tensor is self.tensors[slot] else (tuple(tensor.shape), tensor.stride())
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        return Operand(slot, offset, tensor.nbytes, layout, tensor.is_contiguous() and not tensor.is_complex())
 
 
-def trace_shapes(schedule: Callable[..., None], args: Sequence[object], rank: int, size: int) -> Program:
+def trace_shapes(
+    schedule: Callable[..., None], args: Sequence[object], rank: int, size: int, on_step: OnStep
+) -> Program:
     """A program for any tensors with these shapes and strides. Its slots are those of `args`, and then its buffers.
 
     The schedule must depend on nothing but its arguments.
@@ -100,7 +106,7 @@ def trace_shapes(schedule: Callable[..., None], args: Sequence[object], rank: in
         tensor = torch.empty(shape, dtype=dtype, device="meta")
         return dev.add_slot(tensor if stride is None else tensor.new_empty_strided(shape, stride))
 
-    dev = Tracer(rank, size, lambda buffer: slot(buffer.shape, buffer.dtype), None)
+    dev = Tracer(rank, size, _META, lambda buffer: slot(buffer.shape, buffer.dtype), on_step)
     with _disable_current_modes():  # the first call must look like any other to the checker, and to checkpointing
         schedule(dev, *tree_map_only(Tensor, lambda x: slot(x.shape, x.dtype, x.stride()), args))
     return dev.finish(steps.name_of(schedule))[0]
@@ -112,9 +118,9 @@ class EagerOperators(TorchDispatchMode):
     `before_symmetric` is called before one touches symmetric memory.
     """
 
-    def __init__(self, dev: Tracer, before_symmetric: Callable[[], None]) -> None:
+    def __init__(self, dev: Tracer, refuse: Callable[[str], None], before_symmetric: Callable[[], None]) -> None:
         super().__init__()
-        self._dev, self._before_symmetric = dev, before_symmetric
+        self._dev, self._refuse, self._before_symmetric = dev, refuse, before_symmetric
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -130,11 +136,12 @@ class EagerOperators(TorchDispatchMode):
         for tensor, is_written in [*((x, True) for x in writes), *((x, False) for x in reads)]:
             for other, step_writes, source in self._dev.uses.get(tensor.untyped_storage(), ()):
                 if (is_written or step_writes) and tensor.numel() and overlap(view_of(tensor), view_of(other)):
-                    raise RuntimeError(
-                        f"torch's `{name}` would {'write' if is_written else 'read'} {describe(tensor)} at once, but "
-                        f"an earlier step that uses it runs only later ({source}). Make it a step too: "
+                    self._refuse(
+                        f"torch's `{name}` {'writes' if is_written else 'reads'} {describe(tensor)} while the schedule "
+                        f"is traced, before all of its steps. It has to come after {source}. Make it a step too, with "
                         "stream.call(fn, out, *inputs)."
                     )
+                    break
             if self._dev.is_symmetric(tensor):
                 self._before_symmetric()
         return func(*args, **kwargs)

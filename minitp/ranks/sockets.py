@@ -18,8 +18,10 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import suppress
+from itertools import repeat
 from select import POLLIN, poll
 
+from .devices import cores
 from .errors import PeerLost, timed_out
 from .link import Link
 from .store import START_UP_TIMEOUT, StoreExchange
@@ -37,6 +39,7 @@ class PeerSockets(ABC):
 
     def __init__(self, rank: int, connections: dict[int, socket.socket], timeout: float) -> None:
         self.rank, self.peers, self.timeout, self._connections = rank, sorted(connections), timeout, connections
+        self.polls_before_sleep = 0
         self.lost: set[int] = set()  # peers that will send nothing more
         self._peer_of = {connection.fileno(): peer for peer, connection in connections.items()}
         self._pollers, self._reading = (poll(), poll()), threading.Lock()
@@ -48,7 +51,9 @@ class PeerSockets(ABC):
 
     def read(self, thread: int, seconds: float) -> bool:
         """Take in what has come, waiting that long for something. Returns whether anything had."""
-        events = self._pollers[thread].poll(1e3 * seconds)
+        poll_for = self._pollers[thread].poll
+        polls = self.polls_before_sleep if seconds and not thread else 0
+        events = next(filter(None, map(poll_for, repeat(0, polls))), None) or poll_for(1e3 * seconds)
         for descriptor, _ in events:
             if descriptor not in self._peer_of:
                 os.read(descriptor, 4096)  # the other thread's wake-up
@@ -242,4 +247,6 @@ def assemble(rank: int, channels: list[dict[int, socket.socket]], timeout: float
     """From each channel's sockets, by peer: the control's, and then each lease's."""
     messages = Messages(rank, channels[0], timeout)
     messages.signals = [Signals(rank, each, timeout, lease, link) for lease, each in enumerate(channels[1:])]
+    if len(messages.peers) < cores():  # waking a core takes longer than a small op's peer does; this is about 0.1 ms
+        messages.polls_before_sleep = messages.signals[0].polls_before_sleep = 300
     return messages

@@ -6,19 +6,17 @@ from torch import Tensor
 
 def sum_partials(parts: Tensor | list[Tensor], out: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """out = scale * (parts[0] + parts[1] + ...), added in that order, in at least float32, and rounded once."""
+    first, *others = parts.unbind() if isinstance(parts, Tensor) else parts
     if out is None:
-        out = torch.empty_like(parts[0])
+        out = torch.empty_like(first)
     if is_half(out):
-        total = parts[0].float()
-        for rank in range(1, len(parts)):
-            total += parts[rank]
+        total = first.float()
+        for part in others:
+            total += part
         return out.copy_(total.mul_(scale))
-    if len(parts) == 1:
-        out.copy_(parts[0])
-    else:
-        torch.add(parts[0], parts[1], out=out)
-    for rank in range(2, len(parts)):
-        out.add_(parts[rank])
+    torch.add(first, others[0], out=out) if others else out.copy_(first)
+    for part in others[1:]:
+        out.add_(part)
     return out if scale == 1.0 else out.mul_(scale)
 
 

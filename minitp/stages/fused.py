@@ -3,11 +3,13 @@
 Each op's input gradient is the other op, so a stage that can overlap the two forwards overlaps backward too.
 """
 
+import math
 from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..ranks.eager import eager
 from .autograd import autocast, first_order
@@ -39,14 +41,22 @@ class FusedStage(Stage):
 
     @eager
     def column(self, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        ys = _GatherMatmul.apply(self, autocast(x).flatten(0, -2), *map(autocast, weights))
-        return [y.view(self.group.size * len(x), *x.shape[1:-1], y.shape[-1]) for y in ys]
+        if _is_plain(x, *weights):
+            ys = self.gather_and_multiply(x if x.ndim == 2 else x.flatten(0, -2), weights)[1]
+        else:
+            ys = _GatherMatmul.apply(self, autocast(x).flatten(0, -2), *map(autocast, weights))
+        rows, *between, _ = x.shape
+        return [y.view(self.group.size * rows, *between, y.shape[-1]) for y in ys]
 
     @eager
     def row(self, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
-        by_owner = x.unflatten(0, (self.group.size, len(x) // self.group.size))
-        y = _MatmulScatter.apply(self, autocast(by_owner).flatten(1, -2), autocast(weight), scale)
-        return y.view(*by_owner.shape[1:-1], y.shape[-1])
+        size, (rows, *between, k) = self.group.size, x.shape
+        by_owner = x.reshape(size, rows // size * math.prod(between), k)
+        if _is_plain(x, weight):
+            y = self.multiply_and_scatter([by_owner], [weight], scale, [])
+        else:
+            y = _MatmulScatter.apply(self, autocast(by_owner), autocast(weight), scale)
+        return y.view(rows // size, *between, y.shape[-1]) if between else y
 
     def _gather_gradient(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> list[Tensor]:
         """The products of `gather_and_multiply`. The same gather serves `sums`."""
@@ -107,6 +117,15 @@ class _MatmulScatter(torch.autograd.Function):
         sums = [] if x is None else [(torch.empty_like(weight), x)]
         grad_xs = ctx.stage._gather_gradient(grad_y, [weight.T] if ctx.needs_input_grad[1] else [], sums)
         return None, grad_xs[0] if grad_xs else None, sums[0][0] if sums else None, None
+
+
+def _is_plain(*tensors: Tensor) -> bool:
+    """Nothing to differentiate, and nothing to cast, as in generation. There autograd would cost more than the op."""
+    for tensor in tensors:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return False
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not (is_transformed or torch._C._is_any_autocast_enabled())
 
 
 def multiply_all(products: list[Product]) -> None:

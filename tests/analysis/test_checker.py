@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from minitp.analysis.recorder.views import is_covered, overlap, view_of
 
 import minitp
 from minitp import analysis, p2p
+from minitp.p2p.views import is_covered, overlap, view_of
 
 
 def gather(dev, out, gathered, shard, weight, mistake):

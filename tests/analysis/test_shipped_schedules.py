@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from minitp.analysis.recorder.device import RecordingDevice
 
 import minitp
 from minitp import analysis, p2p
 from minitp.p2p import schedules, steps
 from minitp.p2p.chunks import Costs, choose_chunks
+from minitp.p2p.tracing import Tracer
 from minitp.stages import resolve_stage
 
 
@@ -78,18 +78,18 @@ def synchronisations():
 
 
 def without(lines, schedule):
-    real, removed = RecordingDevice.enqueue, []
+    real, removed = Tracer.enqueue, []
 
-    def enqueue(dev, stream, op):
+    def enqueue(dev, stream, op, *operands):
         frame = inspect.currentframe()
         while frame.f_code.co_filename != schedules.__file__:
             frame = frame.f_back
         if frame.f_lineno in lines:
             assert isinstance(op, steps.Barrier | steps.After | steps.Signal | steps.Wait)
             return removed.append(op)
-        real(dev, stream, op)
+        real(dev, stream, op, *operands)
 
-    with mock.patch.object(RecordingDevice, "enqueue", enqueue):
+    with mock.patch.object(Tracer, "enqueue", enqueue):
         report = analysis.check(blocking, 3, schedule) if schedule in BLOCKING else analysis.check(both_ops, 3, 2)
     assert removed
     return {finding.kind for finding in report}

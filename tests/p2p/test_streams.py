@@ -13,6 +13,8 @@ import minitp
 from minitp import p2p
 from minitp.p2p import schedules
 from minitp.p2p.chunks import Costs, choose_chunks, halving
+from minitp.p2p.cpu.engine import Engine
+from minitp.ranks.sockets import Signals
 from tests.helpers import PATIENCE, eventually, values
 
 
@@ -105,21 +107,21 @@ def test_a_waiting_stream_does_not_hold_up_the_others(pool, tmp_path, copier_doz
 
     def run(world):
         group = minitp.init(world.process_group, timeout=3600)  # so that only a wake-up can end a sleep
-        out, engines, delays = torch.zeros(1), p2p.cpu.engines, []
+        out, delays = torch.zeros(1), []
 
-        def late_poll(real=engines.poll):
+        def late_read(signals, thread, seconds, real=Signals.read):
             """The copier is about to sleep on a socket, from which the other thread meanwhile takes its signal."""
-            if threading.current_thread() is not threading.main_thread() and copier_dozes_off and not group.rank:
+            if thread and copier_dozes_off and not group.rank:
                 asleep.touch()
                 delays.append(time.sleep(0.6))
-            return real()
+            return real(signals, thread, seconds)
 
-        def late_send(*args, real=engines.Signals.send):
+        def late_send(*args, real=Signals.send):
             if group.rank and copier_dozes_off:
                 eventually(asleep.exists)
             real(*args)
 
-        with mock.patch.object(engines, "poll", late_poll), mock.patch.object(engines.Signals, "send", late_send):
+        with mock.patch.multiple(Signals, read=late_read, send=late_send):
             p2p.run(group, schedule, out)
         return out.item(), bool(delays)
 
@@ -144,13 +146,13 @@ def test_data_written_before_a_signal_is_never_read_stale(pool, slow):
 
     def run(world):
         group = minitp.init(world.process_group)  # it has no workspace yet
-        seen, real_serve = torch.zeros(500, 1, dtype=torch.int64), p2p.cpu.engines.Engines.serve
+        seen, real_serve = torch.zeros(500, 1, dtype=torch.int64), Engine._serve
 
         def serve_late(*args):
             time.sleep(0.2 * (group.rank == slow))
             real_serve(*args)
 
-        with mock.patch.object(p2p.cpu.engines.Engines, "serve", serve_late):
+        with mock.patch.object(Engine, "_serve", serve_late):
             p2p.run(group, schedule, torch.arange(500)[:, None] + 1000 * group.rank, seen)
         return seen.flatten().tolist()
 
@@ -198,7 +200,7 @@ def test_a_left_over_signal_gets_a_notice_and_releases_no_later_wait(pool, capsy
     ],
 )
 def test_a_deadlock_is_named_before_it_runs(pool, schedule, advice):
-    with pytest.raises(minitp.RankError, match=f"(?s)would never end, so it was not run.*{advice}"):
+    with pytest.raises(minitp.RankError, match=f"(?s)would never end.*{advice}"):
         pool(2).run(p2p.run, schedule)
 
 
@@ -216,7 +218,7 @@ def remote(dev):
         (lambda dev: dev.main.copy(torch.empty(4, 4), remote(dev)), "with pull"),
         (lambda dev: dev.main.signal(dev.rank), "is not a peer"),
         (lambda dev: dev.main.matmul(torch.empty(2, 2), torch.empty(2, 3), torch.empty(3, 4)), "matmul cannot put"),
-        (lambda dev: dev.symmetric([4 + dev.rank], torch.float32), r"rank 1: dev.symmetric\(\[5\]"),
+        (lambda dev: dev.symmetric([4 + dev.rank], torch.float32), r"rank 1: .* with dev.symmetric\(\[5\]"),
         (lambda dev: dev.copier.copy(torch.empty(1).expand(3), torch.ones(3)), "single memory location"),
     ],
 )

@@ -22,7 +22,7 @@ def test_it_is_reused_and_follows_the_largest_op(pool):
         gc.collect()
         for rows in [10, 1000, 10, 5000, 10, *[5000] * 20]:
             gather(group, rows)
-            sizes.append(executor(group).workspace.nbytes / 2**20)
+            sizes.append(executor(group).leases[0].arenas[-1].nbytes / 2**20)
             descriptors.append(len(os.listdir("/dev/fd")))
         return sizes, descriptors
 

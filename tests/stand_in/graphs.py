@@ -29,6 +29,7 @@ class Graph:
     def capturing(self, on_stream):
         driver = self._driver
         driver.synchronize()
+        driver.may_leak = True  # what a graph uses is never freed
         self._origin = driver.new_stream()
         self.streams[self._origin], driver.capture = frozenset(), self
         try:

@@ -48,7 +48,12 @@ def check_record(steps: Record) -> Report:
     possible = order.sorted()
     clocks = Clocks(order, possible, len(steps))
     stuck = len(possible) < len(order.needs)
-    faults = [*deadlocks(order, possible), *_unconsumed(order), *_in_flight(steps, clocks, possible)]
+    faults = [
+        *_out_of_order(possible),
+        *deadlocks(order, possible),
+        *_unconsumed(order),
+        *_in_flight(steps, clocks, possible),
+    ]
     faults += memory_faults(possible, clocks, [involved for kind, involved, _ in faults if kind == "in flight"], stuck)
 
     findings: dict[object, Finding] = {}
@@ -98,6 +103,13 @@ def _describe_cycle(crossings: list[tuple[Step, Step]]) -> str:
         lines += [f"  {waiting}", f"    needs {awaited}", "    which cannot start until after"]
     lines.append("  ... and so on round, back to the first." if len(crossings) > 2 else "  the first.")
     return "\n".join([*lines, "  Let each signal or barrier come before the wait that now holds it up."])
+
+
+def _out_of_order(steps: list[Step]) -> Iterator[Fault]:
+    for step in steps:
+        if step.kind == "out of order":
+            text = partial("Outside any step: {0.name}\n  It is at {0.source}".format, step)
+            yield "unwritten" if "` reads" in step.name else "race", [step], text
 
 
 def _unconsumed(order: Order) -> Iterator[Fault]:

@@ -34,7 +34,7 @@ def draw(kind: str, marked: list[Step], order: Order) -> "Figure":
     lanes: dict[str, list[Bar]] = {}
     for step in sorted(shown, key=lambda step: (step.rank, step.lane)):
         is_marked = step in marked
-        word = step.kind if step.kind in ("allocate", "return", "result") else step.name.split()[0]
+        word = step.kind if step.kind in ("allocate", "return", "result", "out of order") else step.name.split()[0]
         text = f"{'AB'[marked.index(step)]}: {word}" if is_marked else word * (right - left <= _MOST_LABELS)
         activity, is_pale = _ACTIVITY.get(step.kind, "wait"), step in stuck and not is_marked
         bar = Bar(starts[step], starts[step] + 1, activity, text[:10], is_marked, is_pale)

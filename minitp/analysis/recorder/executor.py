@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...p2p import steps
 from ...p2p.chunks import Costs, most_chunks
-from ...p2p.executor import Executor
+from ...p2p.executor import Executor, bind
 from ...p2p.program import Program, Source
 from ...p2p.streams import STREAM_NAMES
 from ...ranks.control import Control
@@ -20,6 +20,8 @@ _LEASE_BYTES = 2**46
 
 
 class RecordingExecutor(Executor):
+    guards_leases = False  # a schedule is checked as it is written
+
     def __init__(
         self,
         log: StepLog,
@@ -44,26 +46,32 @@ class RecordingExecutor(Executor):
         self.most_chunks = max(most, self.most_chunks or 0)
         return super().choose_chunks(moved, weight_elements) if self._chunks is None else min(most, self._chunks)
 
-    def _begin(self, lease: int) -> None:
+    def begin(self, lease: int, users: str | None) -> None:
         self._log.schedules += 1
 
-    def _compare(self, call: str, program: Program, lease: int) -> None:
-        self._control.agree(call)  # a deadlock is for the checker to find
+    def refuse(self, reason: str) -> None:
+        self._log.add(MAIN, "out of order", reason)  # which the checker makes a finding of
 
-    def _leased(self, lease: int, nbytes: int) -> Tensor:
+    def on_step(self, traced: int) -> None:
+        self._log.check_room(traced)
+
+    def compare(self, call: str, program: Program, lease: int) -> None:
+        self.control.agree(call)  # a deadlock is for the checker to find
+
+    def leased(self, lease: int, nbytes: int) -> Tensor:
         return self._log.workspace[lease * _LEASE_BYTES :]
 
-    def _await_lease(self, lease: int) -> None:
+    def await_lease(self, lease: int) -> None:
         if lease:
             self._follow(MAIN, lanes_of(lease)[0])
 
-    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
+    def launch(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
         log, name, lanes = self._log, program.name, lanes_of(lease)
         if lease:
             self._follow(lanes[0], MAIN)
         log.add(lanes[0], "begin", name, other=len(program.steps))
-        for stream, op, places, source in program.steps:
-            self._record(lanes, stream, op, [operands[place] for place in places], source)
+        for stream, op, operands, source in program.steps:
+            self._record(lanes, stream, op, bind(operands, tensors), source)
         log.add(lanes[0], "return", f"the return from {name}")
         if lease:  # the real executors hold a lease until all its streams have ended, on every rank
             for lane in lanes[1:]:

@@ -44,8 +44,8 @@ class StepLog:
         """Whatever the function did not make itself was made before it, by work on `main` that may still be running."""
         self._start = self.add(MAIN, "allocate", "what the caller enqueued before", source=source)
 
-    def check_room(self) -> None:
-        if len(self.steps) >= self.most_steps:
+    def check_room(self, pending: int = 0) -> None:
+        if len(self.steps) + pending >= self.most_steps:
             raise TooManySteps(
                 f"there is too much to record: the limit is {MOST_STEPS:,} steps over all ranks and runs. Use fewer "
                 "ranks or chunks; the size of the tensors does not matter."

@@ -27,6 +27,7 @@ Kind = Literal[
     "begin",  # of a schedule
     "return",  # from a schedule
     "result",  # what the recorded function returned is read
+    "out of order",  # the torch operator that follows is inside a schedule, and not in a step
     "matmul",
     "memory",  # any work that is bound by memory bandwidth: a copy, a reduction, one of torch's operators
     "pull",

@@ -122,6 +122,8 @@ class Simulation:
     def _begin(self, step: Step, now: float) -> None:
         """All that the step needs has ended."""
         machine, processor, kind = self._machine, self._processors[step.rank], step.kind
+        if kind == "out of order":
+            raise RuntimeError(step.name)
         if step.name in _UNMODELLED:
             raise ValueError(f"the simulator has no model of the arithmetic in {step}")
         if kind in ("matmul", "memory"):

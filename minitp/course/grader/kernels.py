@@ -133,7 +133,7 @@ def _on_gpus(t: Trial, kernel: str, x: Tensor, launch: Callable[[Flags, int, Seq
 
     def schedule(dev: p2p.Device) -> None:
         staged = dev.symmetric_like(x).local
-        everyones = executor.workspaces[0].addresses(staged)
+        everyones = executor.workspaces[0].addresses(staged.data_ptr())
         dev.main.copy(staged, x)
         flags = executor.kernel_flags(dev)  # with a barrier, which the copy kernel needs too
         enqueue(dev.main, lambda stream: gpu.launch(stream, launch(flags(), out.data_ptr(), everyones), t.source))

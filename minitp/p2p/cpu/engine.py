@@ -23,11 +23,13 @@ from ...ranks.link import sleep_until
 from ...ranks.monitor import Monitor
 from ...ranks.sockets import Signals
 from .. import steps
+from ..executor import bind
 from ..program import Program
 from ..streams import COPIER, STREAM_NAMES, lane_name
 from .workspace import Arena
 
-_COMPUTE, _TRANSFER, _SEND, _RECEIVE, _FOLLOW = range(5)
+_COMPUTE, _COPY, _TRANSFER, _SEND, _RECEIVE, _FOLLOW = range(6)
+_SMALL = 2**16  # bytes, which are copied sooner than torch has made views of them
 _CLOSING = len(STREAM_NAMES)  # the flag of the barrier that ends a lease
 
 
@@ -63,6 +65,8 @@ def plan(program: Program, peers: list[int], closes: bool) -> Plan:
 
     for position, (stream, op, operands, _) in enumerate(program.steps):
         match op:
+            case steps.Copy() if all(each.is_dense and each.nbytes < _SMALL for each in operands):
+                tasks[stream].append(Task(_COPY, position, op, operands))
             case steps.Matmul() | steps.Copy() | steps.Reduce() | steps.Call():
                 tasks[stream].append(Task(_COMPUTE, position, op, operands))
             case steps.Pull() | steps.Push():
@@ -87,9 +91,9 @@ class Engine:
     """One run of one program. The first error of either thread ends both."""
 
     def __init__(
-        self, name: str, plan: Plan, operands: list[Tensor], arenas: list[Arena], signals: Signals, monitor: Monitor
+        self, name: str, plan: Plan, tensors: list[Tensor], arenas: list[Arena], signals: Signals, monitor: Monitor
     ) -> None:
-        self._name, self._plan, self._operands, self._arenas = name, plan, operands, arenas
+        self._name, self._plan, self._tensors, self._arenas = name, plan, tensors, arenas
         self._signals, self._monitor = signals, monitor
         self._failure: BaseException | None = None
         self._left = [len(tasks) for tasks in plan.tasks]
@@ -106,7 +110,7 @@ class Engine:
         self._arrived = self._signals.begin_program()
         if self._left[COPIER]:
             on_copier_thread(self._serve, 1, [COPIER])
-        self._serve(0, [stream for stream in range(COPIER) if self._left[stream]])
+        self._serve(0, [0, 1, 2] if self._left[1] or self._left[2] else [0])  # `main` is the last to end
         if self._failure is not None:
             raise self._failure
         if (end := self._clocks[0][-1]) > time.monotonic():
@@ -114,9 +118,8 @@ class Engine:
 
     def _serve(self, thread: int, streams: list[int]) -> None:
         try:
-            with torch.inference_mode():
-                while self._failure is None and (streams := [stream for stream in streams if self._left[stream]]):
-                    self._advance(thread, streams)
+            while self._failure is None and self._left[streams[0]]:
+                self._advance(thread, streams)
         except BaseException as error:
             self._failure = self._failure or error
             self._signals.wake(1 - thread)
@@ -134,8 +137,8 @@ class Engine:
                 if kind == _COMPUTE:
                     computations += [(position, stream, ready)]
                     break
-                if kind == _TRANSFER:
-                    ended = self._transfer(thread, stream, what, on, ready)
+                if kind in (_COPY, _TRANSFER):
+                    ended = self._copy(thread, stream, what, on, ready)
                 elif kind == _SEND:
                     signals.send(thread, on, what, ready, self._name)
                 elif kind == _FOLLOW:
@@ -154,7 +157,9 @@ class Engine:
                 left[stream] -= 1
                 if (stream, done[stream]) in awaited:
                     signals.wake(1 - thread)
-        if moved or (missing and computations and signals.read(thread, 0)):
+        if moved and (len(streams) > 1 or not left[streams[0]]):  # one of them may have been waiting for another
+            return
+        if missing and computations and signals.read(thread, 0):
             return
 
         now, wake_at = time.monotonic(), math.inf
@@ -169,9 +174,10 @@ class Engine:
         signals.sleep(thread, min(wake_at - now, signals.timeout), listening=bool(missing))
 
     def _compute(self, thread: int, stream: int, start: float) -> None:
-        done, operands = self._done[stream], self._operands
-        _, _, op, places = self._plan.tasks[stream][done]
-        op.compute(*[operands[place] for place in places])
+        done = self._done[stream]
+        _, _, op, operands = self._plan.tasks[stream][done]
+        with torch._C._InferenceMode(True):  # what torch.inference_mode wraps, in a fifth of the time
+            op.compute(*bind(operands, self._tensors))
         self._clocks[stream][done + 1] = ended = time.monotonic()
         if self._monitor.spans is not None:
             self._note(stream, "compute", type(op).__name__.lower(), start, ended)
@@ -180,10 +186,16 @@ class Engine:
         if (stream, done + 1) in self._plan.awaited:
             self._signals.wake(1 - thread)
 
-    def _transfer(self, thread: int, stream: int, op: steps.Transfer, places: tuple[int, int], ready: float) -> float:
+    def _copy(self, thread: int, stream: int, op: steps.Transfer | steps.Copy, operands: Any, ready: float) -> float:
         """Returns when the bytes may be used."""
-        out, link, start = self._operands[places[0]], self._monitor.link, time.monotonic()
-        addresses, nbytes = [out.data_ptr(), self._operands[places[1]].data_ptr()], out.nbytes
+        (out, source), tensors, link, start = operands, self._tensors, self._monitor.link, time.monotonic()
+        addresses = [tensors[out.slot].data_ptr() + out.offset, tensors[source.slot].data_ptr() + source.offset]
+        nbytes = out.nbytes
+        if isinstance(op, steps.Copy):
+            ctypes.memmove(addresses[0], addresses[1], nbytes)
+            if self._monitor.spans is not None:
+                self._note(stream, "compute", "copy", max(start, ready), max(time.monotonic(), ready))
+            return start
         for arena in self._arenas:
             if nbytes and 0 <= (offset := addresses[op.remote] - arena.start) < arena.nbytes:
                 addresses[op.remote] = arena.addresses[op.peer] + offset

@@ -12,8 +12,8 @@ from torch import Tensor
 from ...ranks import Group
 from ...ranks.sockets import Signals
 from ..chunks import Costs
-from ..executor import Executor
-from ..program import Program
+from ..executor import Executor, remember
+from ..program import Buffer, Program
 from .engine import Engine, Plan, plan
 from .workspace import Arena
 
@@ -34,6 +34,8 @@ class CpuExecutor(Executor):
         super().__init__(group.rank, group.size, group.device, group.control, group.monitor)
         assert group.control.sockets is not None
         self.leases = [Lease(signals) for signals in group.control.sockets.signals]
+        self._views: dict[Buffer, Tensor] = {}  # of lease 0, for our own programs
+        self._may_be_read = False  # lease 0, by a peer that is still in one of our own programs
 
     def costs(self, dtype: torch.dtype) -> Costs | None:
         """None on an unpaced link. There a transfer is a copy by the same processor, so no matmul can hide it."""
@@ -52,27 +54,42 @@ class CpuExecutor(Executor):
             lease.runner.shutdown()
             lease.copier.shutdown()
 
-    def _leased(self, lease: int, nbytes: int) -> Tensor:
+    def begin(self, lease: int, users: str | None) -> None:
+        """Our own programs come after an agreement. A user's is traced first, and may write to the lease meanwhile."""
+        if lease == 0:
+            if users is not None and self._may_be_read:
+                self.control.agree(f"p2p.run({users})")
+            self._may_be_read = users is None
+
+    def leased(self, lease: int, nbytes: int) -> Tensor:
         arenas = self.leases[lease].arenas
         if not arenas or nbytes > arenas[-1].nbytes:
+            self._views.clear()
             arenas.append(Arena(nbytes, self.rank, self.size, sum(arena.nbytes for arena in arenas)))
         return arenas[-1].local
 
-    def _await_lease(self, lease: int) -> None:
+    def _allocate(self, lease: int, buffer: Buffer) -> Tensor:
+        if lease or not self._may_be_read or buffer.offset is None:
+            return super()._allocate(lease, buffer)
+        if (view := self._views.get(buffer)) is None:
+            view = remember(self._views, buffer, super()._allocate(lease, buffer))
+        return view
+
+    def await_lease(self, lease: int) -> None:
         wait(self.leases[lease].latest)
 
-    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
+    def launch(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
         held = self.leases[lease]
         if (planned := held.plans.get(program)) is None:
             planned = held.plans[program] = plan(program, held.signals.peers, closes=lease > 0)
-        engine = Engine(program.name, planned, operands, held.arenas, held.signals, self._monitor)
+        engine = Engine(program.name, planned, tensors, held.arenas, held.signals, self._monitor)
         held.arenas = held.arenas[-1:]
         if lease == 0:
             engine.run(held.copier.submit)
-            operands.clear()  # on this thread, where the profiler sees a tensor freed
+            tensors.clear()  # on this thread, where the profiler sees a tensor freed
             return self.synchronize
         held.latest = [held.runner.submit(self._run_in_background, engine, held)]
-        return partial(self._wait, held.latest[0], self._control.announced, operands)
+        return partial(self._wait, held.latest[0], self.control.announced, tensors)
 
     def _run_in_background(self, engine: Engine, lease: Lease) -> None:
         try:
@@ -81,14 +98,14 @@ class CpuExecutor(Executor):
             lease.signals.shut_down()  # the peers' threads need not wait until our caller has noticed
             raise
 
-    def _wait(self, future: Future[None], announced: int, operands: list[Tensor]) -> None:
+    def _wait(self, future: Future[None], announced: int, tensors: list[Tensor]) -> None:
         try:
-            self._control.settle(announced)  # a mismatch or a deadlock is the cause of whatever else went wrong
+            self.control.settle(announced)  # a mismatch or a deadlock is the cause of whatever else went wrong
             future.result()
         except BaseException:
-            self._control.abort()
+            self.control.abort()
             raise
-        operands.clear()
+        tensors.clear()
 
 
 @cache

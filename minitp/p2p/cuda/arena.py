@@ -81,11 +81,12 @@ class Workspace:
         self._is_in_use, arena = True, self._arenas[-1]
         return arena.local[lease % self._leases * arena.nbytes // self._leases :]
 
-    def addresses(self, like: Tensor) -> list[int]:
-        """Where each rank has the bytes that `like` is on this one."""
-        start, offset = like.untyped_storage().data_ptr(), int(like.storage_offset()) * like.itemsize
-        (arena,) = [arena for arena in self._arenas if arena.addresses[self._group.rank] == start]
-        return [address + offset for address in arena.addresses]
+    def addresses(self, ours: int) -> list[int]:
+        """Where each rank has the byte that this one has at that address."""
+        for arena in self._arenas:
+            if 0 <= (offset := ours - arena.addresses[self._group.rank]) < arena.nbytes:
+                return [start + offset for start in arena.addresses]
+        return [0] * self._group.size  # a tensor with no elements has no address
 
     def keep(self, newest: int) -> None:
         """After a launch, or at the end: free all arenas but so many."""

@@ -44,7 +44,7 @@ def all_reduce(x: Tensor, group: Group, source: str | None = None) -> Tensor:
 def _schedule_of(kernel: str, source: str | None) -> Callable[..., None]:
     def schedule(dev: Device, executor: CudaExecutor, out: Tensor, x: Tensor) -> None:
         def launch(stream: Stream, out: Tensor, staged: Tensor) -> None:
-            everyones = executor.workspaces[0].addresses(staged)
+            everyones = executor.workspaces[0].addresses(staged.data_ptr())
             executor.gpu.launch(
                 stream, flags().all_reduce(kernel, out.data_ptr(), everyones, out.dtype, out.numel()), source
             )

@@ -14,7 +14,6 @@ from torch import Tensor
 from ...ranks import Group, RankError
 from ...ranks.group import check_is_group
 from ...ranks.sockets import LEASES
-from .. import steps
 from ..chunks import Costs
 from ..executor import Executor, Unavailable, remember
 from ..program import Program
@@ -65,10 +64,10 @@ class CudaExecutor(Executor):
     def agree(self, call: str, vote: int = 0, width: int = 0) -> int:
         """A rank that goes ahead with an earlier choice says so, by a negative vote, and the others follow it."""
         if (chunks := self._agreed.get((call, vote, width))) is not None:
-            self._control.announce(call, ~chunks, partial(_chosen, call))
+            self.control.announce(call, ~chunks, partial(_chosen, call))
         else:
-            chunks = remember(self._agreed, (call, vote, width), _chosen(call, self._control.agree(call, vote)))
-        self._call, self._is_users = zlib.crc32(f"{call} {chunks}".encode()), False
+            chunks = remember(self._agreed, (call, vote, width), _chosen(call, self.control.agree(call, vote)))
+        self._call = zlib.crc32(f"{call} {chunks}".encode())
         return chunks
 
     def kernel_flags(self, dev: Device) -> Callable[[], Flags]:
@@ -90,31 +89,32 @@ class CudaExecutor(Executor):
                 self.watch.stop()
                 self.gpu.free_on_host(self.watch.table)
 
+    def begin(self, lease: int, users: str | None) -> None:
+        self._is_users = users is not None
+
     def _compares_first(self, call: str, summary: str, lease: int) -> bool:
         """A fault that is found after the launch costs the process its GPU, so a new program is worth the wait."""
-        self._call, self._is_users = zlib.crc32(call.encode()), True
+        self._call = zlib.crc32(call.encode())
         is_new = (call, summary) not in self._agreed
         remember(self._agreed, (call, summary), 0)
         return is_new
 
-    def _leased(self, lease: int, nbytes: int) -> Tensor:
+    def leased(self, lease: int, nbytes: int) -> Tensor:
         with self.gpu.current():
             return self.workspaces[lease].leased(lease, nbytes)
 
-    def _await_lease(self, lease: int) -> None:
+    def await_lease(self, lease: int) -> None:
         with self.gpu.current():
             if lease == 0:
                 self._follow_last_run()
             elif lease in self._lease_streams and not torch.cuda.is_current_stream_capturing():
                 self.gpu.order(self._lease_streams[lease][0], self.gpu.streams()[0])
 
-    def _launch(self, program: Program, operands: list[Tensor], lease: int) -> Callable[[], None]:
-        self._control.poll()
+    def launch(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
+        self.control.poll()
         if failure := self.failure():
             raise RankError(failure)
-        gpu, flags, workspace, todo = self.gpu, self._flags[lease], self.workspaces[lease], program.steps
-        if not self._is_users and isinstance(todo[-1].op, steps.Barrier):
-            todo = todo[:-1]  # the lease's ending does its job
+        gpu, flags, workspace = self.gpu, self._flags[lease], self.workspaces[lease]
         self._was_captured |= torch.cuda.is_current_stream_capturing()
         with gpu.current(), torch.inference_mode():
             streams = callers = gpu.streams()
@@ -123,7 +123,9 @@ class CudaExecutor(Executor):
                 gpu.order(callers[0], streams[0])
             else:
                 self._follow_last_run()
-            raised = launch_steps(todo, operands, gpu, streams, flags, workspace, self._monitor.spans is not None)
+            raised = launch_steps(
+                program.steps, tensors, gpu, streams, flags, workspace, self._monitor.spans is not None
+            )
             if self.size > 1:  # a user's program may leave a signal that nothing waited for
                 gpu.submit(
                     streams[0], flags.ending(1 + self._call, flags.every_flag if self._is_users else frozenset(raised))
@@ -133,11 +135,11 @@ class CudaExecutor(Executor):
                 return self.synchronize
             event = self._spare_events.pop() if self._spare_events else gpu.new_event()
             gpu.record(event, streams[0])
-        self._in_flight[event] = operands
+        self._in_flight[event] = tensors
         return partial(self._wait, event, callers[0])
 
     def _wait(self, event: Any, started_on: Stream) -> None:
-        self._control.poll()
+        self.control.poll()
         with self.gpu.current():
             for stream in (started_on, self.gpu.streams()[0]):  # the first is where torch will reuse the tensors
                 self.gpu.follow(event, stream)
@@ -158,10 +160,10 @@ class CudaExecutor(Executor):
         This involves no other host. One that has more to do must not keep us here, nor take our exit for a mismatch.
         """
         mains = [self._last_main, *(streams[0] for streams in self._lease_streams.values())]
-        if self._control.in_step and not self.failure():
+        if self.control.in_step and not self.failure():
             with suppress(DriverError), self.gpu.current():
                 for main in filter(None, mains):
-                    self.gpu.finishes(main, self._control.timeout)
+                    self.gpu.finishes(main, self.control.timeout)
 
     def _load(self) -> None:
         self.gpu = Gpu(self._group.device)

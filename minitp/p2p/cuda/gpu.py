@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -40,7 +40,7 @@ class Gpu:
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index or 0))
         properties = torch.cuda.get_device_properties(device)
         self.capability, self.sms = (properties.major, properties.minor), properties.multi_processor_count
-        self.side_streams = self.new_streams()[1:]
+        self.side_streams = self.new_streams(STREAM_NAMES[1:])
         self._functions: dict[str, Any] = {}  # by kernel name, or by the text of a changed kernel
         self.launches: Counter[str] = Counter()  # by kernel, for the profiler to check its record against
         with self.current():
@@ -62,9 +62,9 @@ class Gpu:
     def new_stream(self, urgent: bool = False) -> Stream:
         return torch.cuda.Stream(self.device, priority=_HIGH * urgent)
 
-    def new_streams(self) -> list[Stream]:
-        """A lease's four. The copier's work holds up transfers, so it goes ahead of a matmul's waiting blocks."""
-        return [self.new_stream(urgent=name == "copier") for name in STREAM_NAMES]
+    def new_streams(self, names: Sequence[str] = STREAM_NAMES) -> list[Stream]:
+        """The copier's work holds up transfers, so it goes ahead of a matmul's waiting blocks."""
+        return [self.new_stream(urgent=name == "copier") for name in names]
 
     def load(self, kernel: str, source: str | None = None) -> None:
         """Compile a kernel and put it on the GPU. That can wait for all running kernels, so do it before any spins."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, profiler
 
 from .. import steps
+from ..executor import bind
 from ..program import Step
 from ..streams import Stream as ScheduleStream
 from . import launchers
@@ -25,7 +26,7 @@ def enqueue(stream: ScheduleStream, fn: Callable[..., object], *operands: Tensor
 
 def launch_steps(
     program: Sequence[Step],
-    operands: list[Tensor],
+    slots: list[Tensor],
     gpu: Gpu,
     streams: list[Stream],
     flags: StreamFlags,
@@ -42,8 +43,8 @@ def launch_steps(
     is_captured = torch.cuda.is_current_stream_capturing()
     for index in used:
         gpu.order(streams[0], streams[index])
-    for index, op, places, _ in program:
-        stream, tensors = streams[index], [operands[place] for place in places]
+    for index, op, operands, _ in program:
+        stream, tensors = streams[index], [] if isinstance(op, steps.Transfer) else bind(operands, slots)
         match op:
             case steps.Reduce(scale) if _suits_our_kernel(*tensors):
                 out, parts = tensors
@@ -53,9 +54,9 @@ def launch_steps(
                 with torch.cuda.stream(stream):
                     op.compute(*tensors)
             case steps.Pull(peer) | steps.Push(peer):
-                if nbytes := tensors[0].nbytes:
-                    addresses = [tensor.data_ptr() for tensor in tensors]
-                    addresses[op.remote] = workspace.addresses(tensors[op.remote])[peer]
+                if nbytes := operands[0].nbytes:
+                    addresses = [slots[operand.slot].data_ptr() + operand.offset for operand in operands]
+                    addresses[op.remote] = workspace.addresses(addresses[op.remote])[peer]
                     label = labelled and TRANSFER_LABEL.format(op.label.format(peer), nbytes)
                     with profiler.record_function(label) if label else nullcontext():
                         gpu.copy(stream, addresses[0], addresses[1], nbytes)

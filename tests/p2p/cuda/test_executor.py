@@ -31,7 +31,7 @@ def run_check(group, driver, check, scale=1):
 @pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
 def test_the_checks_that_real_gpus_run(stand_in, check):
     for calls in stand_in(3, run_check, check):
-        assert calls["cuLaunchKernel"] + calls["cuLaunchKernelEx"] > 10  # the set-up alone launches 8
+        assert calls["cuLaunchKernel"] + calls["cuStreamBatchMemOp"] > 12  # the set-up and one gather make 12
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -119,8 +119,8 @@ def test_an_op_waits_for_nothing_and_pulls_with_the_copy_engine(stand_in):
         ]
         return waits, traffic.bytes, names
 
-    main = ["copy_", "barrier", "mm", "copy_", "barrier"]
-    assert stand_in(3, run) == [(0, 2 * 8 * 3 * 8, [main, ["mm"] * 2, ["mm"] * 2, ["Memcpy DtoD"] * 4])] * 3
+    main = ["copy_", "mm", "copy_"]  # and no kernel for a barrier
+    assert stand_in(3, run) == [(0, 2 * 8 * 3 * 8, [main, ["mm"] * 2, ["mm"] * 2, ["Memcpy DtoD"] * 4, []])] * 3
 
 
 def test_a_thread_without_a_context_and_a_change_of_stream(stand_in):
@@ -205,8 +205,9 @@ def test_a_changed_kernel_runs_and_its_bytes_are_counted(stand_in):
 
 
 def capturing(group, driver):
-    driver.is_capturing = True
     p2p.run(group, lambda dev: None)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        p2p.run(group, lambda dev: dev.symmetric([4], torch.float32))
 
 
 def schedule(enqueue):
@@ -225,8 +226,8 @@ def pulling_private_memory(group, driver):
         (schedule(lambda dev: dev.rank and dev.copier.barrier()), "`copier` of rank 1 waits for rank 0 at a barrier"),
         (schedule(lambda dev: dev.symmetric([4 + dev.rank], torch.float32)), r"rank 1: .*dev.symmetric\(\[5\]"),
         (schedule(lambda dev: dev.main.reduce(torch.ones(2), torch.ones(2, 2))), "cannot use a tensor on cpu"),
-        (pulling_private_memory, "reads symmetric"),
-        (capturing, "a CUDA graph cannot capture"),
+        (pulling_private_memory, "from dev.symmetric in this same schedule"),
+        (capturing, "cannot grow in a CUDA graph. Run the same step once"),
         (lambda group, _: cuda.all_reduce(ones(group, 2 + group.rank), group), r"one_shot_all_reduce\(float32\[3\]"),
         (lambda group, _: cuda.all_reduce(ones(group, 2), group, cuda.kernel_source("barrier")), "not barrier"),
     ],

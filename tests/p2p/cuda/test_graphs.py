@@ -1,0 +1,126 @@
+"""Capture and replay, and a host that runs ahead, over the stand-in driver."""
+
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import minitp
+from minitp import course, p2p
+from minitp.doctor import checks
+from minitp.p2p import schedules
+from minitp.p2p.cuda.arena import Workspace
+from minitp.p2p.cuda.flags import StreamFlags
+from minitp.stages.async_tp import Async
+from tests.helpers import eventually, values
+
+
+def test_a_models_forward_and_backward_replay_with_new_tokens(stand_in):
+    def run(group, driver):
+        model = minitp.load_model("builtin", group, Async(group, chunks=2))
+        batches = torch.randint(256, (3, 2, 8), generator=torch.Generator().manual_seed(0)).to(group.device)
+        tokens = batches[0].clone()
+
+        def step(tokens):
+            loss = model.loss(tokens, tokens)
+            return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+        expected = [step(batch) for batch in batches[1:]]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = step(tokens)
+        assert found[0].isnan()  # nothing has run
+        announced = group.control.announced
+        for batch, wanted in zip(batches[1:], expected, strict=True):
+            tokens.copy_(batch)
+            graph.replay()
+            assert_close(found, wanted)
+        return group.control.announced - announced
+
+    assert stand_in(2, run, by_rank={1: {"slow": [3]}}) == [0, 0]
+
+
+@pytest.mark.parametrize("fault", ["flags stay raised", "outgrown memory is freed"])
+def test_the_check_of_replays_catches_an_executor_whose(stand_in, fault):
+    def run(group, driver):
+        def keep(workspace, newest, real=Workspace.keep):
+            workspace.captured.clear()
+            real(workspace, newest)
+
+        def ending(flags, call, raised, real=StreamFlags._ending):
+            return real(flags, call, frozenset())
+
+        broken = (StreamFlags, "_ending", ending) if fault == "flags stay raised" else (Workspace, "keep", keep)
+        with mock.patch.object(*broken):
+            checks.graph_replay(group, 1)
+
+    with pytest.raises(minitp.RankError, match=r"not close|used memory that is freed"):
+        stand_in(2, run, by_rank={1: {"slow": [0, 1, 2]}})
+
+
+def test_a_warm_host_does_not_wait_for_its_peer_and_tells_it_once_per_op(stand_in, tmp_path):
+    def run(group, driver):
+        x, weight, out = (course.values(group, group.rank, *shape) for shape in ((4, 3), (3, 3), (2, 4, 3)))
+
+        def step():
+            (y,) = minitp.all_gather_matmul(x, [weight], group, chunks=1)
+            p2p.start(group, schedules.all_gather, out, x).wait()
+            return minitp.matmul_reduce_scatter(y, weight, group, chunks=2)
+
+        expected = step()
+        if group.rank:
+            eventually((tmp_path / "rank 0 is through").exists)
+        with mock.patch.object(group.control.sockets, "send_to_all", wraps=group.control.sockets.send_to_all) as sent:
+            found = [step() for _ in range(3)]
+        (tmp_path / "rank 0 is through").touch()
+        assert_close(found, [expected] * 3)
+        return sent.call_count
+
+    assert stand_in(2, run) == [9, 9]
+
+
+def test_a_rank_that_has_to_choose_follows_one_that_has_gone_ahead(stand_in):
+    def run(group, driver):
+        executor = p2p.runtime.executor(group)
+        return [executor.agree("an op", *ballots[group.rank]) for ballots in (((2, 64), (1, 32)), ((2, 64), (5, 99)))]
+
+    assert stand_in(2, run) == [[2, 2], [2, 2]]
+
+
+def test_a_mismatch_that_is_found_late_releases_no_result(stand_in, tmp_path):
+    def run(group, driver):
+        xs, weight = [course.values(group, 0, rows, 3) for rows in (4, 6)], course.values(group, 1, 3, 2)
+        for x in xs:
+            minitp.all_gather_matmul(x, [weight], group, chunks=1)
+        if group.rank:
+            time.sleep(0.3)
+        (y,) = minitp.all_gather_matmul(xs[group.rank], [weight], group, chunks=1)
+        try:
+            (tmp_path / "a result").write_text(str(y.sum().item()))
+        except RuntimeError:
+            raise minitp.RankError(group.transport.executor.failure()) from None
+
+    with pytest.raises(minitp.RankError, match=r"(?s)rank 0: all_gather_matmul\(float64\[4, 3.*rank 1: .*\[6, 3"):
+        stand_in(2, run)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_rank_that_fails_is_named_by_a_peer_whose_gpu_waits_for_it(stand_in, tmp_path):
+    def run(group, driver):
+        x, out = values(0, 3).to(group.device), values(0, 2, 3).to(group.device)
+        p2p.run(group, schedules.all_gather, out, x)
+        driver.synchronize()
+        if group.rank:
+            eventually((tmp_path / "launched").exists)
+            raise KeyError("rank 1 is gone")
+        p2p.run(group, schedules.all_gather, out, x)
+        (tmp_path / "launched").touch()
+        with pytest.raises(RuntimeError, match="launch failure"):
+            driver.synchronize()
+        (tmp_path / "cause").write_text(group.transport.executor.failure())
+
+    with pytest.raises(minitp.RankError, match="rank 1 is gone"):
+        stand_in(2, run)
+    assert "rank 1 failed or exited" in (tmp_path / "cause").read_text()

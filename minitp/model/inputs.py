@@ -26,7 +26,10 @@ def check_tokens(
         raise TypeError(f"{name} must be a tensor of token ids, [batch, seq], not a {type(tokens).__name__}.")
     if tokens.dim() != 2 or not tokens.numel() or tokens.is_floating_point() or tokens.dtype == torch.bool:
         raise ValueError(f"{name} must be integers of shape [batch, seq], and not empty; got {describe(tokens)}.")
-    gpu_checks = is_warm_step and group.transport.on_gpu and tokens.device == group.device
+    is_captured = group.transport.on_gpu and torch.cuda.is_current_stream_capturing()
+    if is_captured and tokens.device != group.device:
+        raise ValueError(f"a CUDA graph would replay these same {name} for ever: keep them on {group.device}.")
+    gpu_checks = (is_warm_step or is_captured) and group.transport.on_gpu and tokens.device == group.device
     ids = tokens.to(group.device if gpu_checks else "cpu", torch.int64)
     wrong = (ids < 0) | (ids >= vocab)
     if also_allowed is not None:

@@ -70,7 +70,14 @@ class Graph:
         """One that writes to its arguments does nothing now. Any other runs, and a replay refills its results."""
         written, is_collective = touched(func, args, kwargs)[1], func.namespace == "c10d"
         inputs = [tensor.untyped_storage() for tensor in leaves([*args, *kwargs.values()])]
-        result = written[0] if len(written) == 1 and not is_collective else func(*args, **kwargs)
+        if is_collective:
+            (done := torch.futures.Future()).set_result(None)
+            work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+            result = (args[0], work) if len(func._schema.returns) == 2 else work
+        elif not func._schema.returns:
+            result = None
+        else:
+            result = written[0] if len(written) == 1 else func(*args, **kwargs)
         made = [(i, x) for i, x in enumerate(leaves([result])) if not any(x.untyped_storage() is s for s in inputs)]
         self._tensors += [tensor for _, tensor in made]
 

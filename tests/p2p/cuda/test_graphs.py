@@ -31,6 +31,8 @@ def test_a_models_forward_and_backward_replay_with_new_tokens(stand_in):
         expected = [step(batch) for batch in batches[1:]]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             found = step(tokens)
+            with pytest.raises(ValueError, match="would replay these same tokens"):
+                step(torch.zeros(2, 8, dtype=torch.int64))
         assert found[0].isnan()  # nothing has run
         announced = group.control.announced
         for batch, wanted in zip(batches[1:], expected, strict=True):

@@ -18,7 +18,7 @@ from ..ranks.monitor import Activity, Span
 CLOCK_SLACK = 0.02  # seconds. The profiler drops what the GPU's clock, which drifts, puts outside of its window.
 _WARM_UP_KERNELS = 256
 _TRANSFER = re.compile(TRANSFER_LABEL.format("(.+)", r"(\d+)"))
-_WAITING_KERNELS = ("signal_peer", "wait_for_peer", "barrier")
+_WAIT_MARK = "signal_peer"  # the executor launches one before each wait, and one after it
 _MOVING_KERNELS = ("peer_copy", "one_shot_all_reduce", "two_shot_all_reduce")
 
 
@@ -89,21 +89,26 @@ def gpu_spans(rank: int, events: list[DeviceEvent], lanes: list[str], launched: 
     lane_of = {mark.stream: lane for mark, lane in zip(marks, lanes, strict=True)}
     labels = [(event, match) for event in events if event.is_label and (match := _TRANSFER.fullmatch(event.name))]
 
-    spans = []
+    spans, waiting_since = [], dict[int, float]()
     for event in work:
-        name, nbytes = _short(event.name), 0
+        name, nbytes, start = _short(event.name), 0, event.start
+        if name == _WAIT_MARK:
+            if event.stream not in waiting_since:
+                waiting_since[event.stream] = start
+                continue
+            name, start = "wait", waiting_since.pop(event.stream)
         lane = "link" if name.startswith("nccl") else lane_of.get(event.stream, f"stream {event.stream}")
         activity = _activity(name, lane)
         if name.startswith("Memcpy"):
             for label, transfer in labels:
                 if label.stream == event.stream and label.start <= (event.start + event.end) / 2 <= label.end:
                     activity, name, nbytes = "transfer", transfer[1], int(transfer[2])
-        spans.append(Span(rank, lane, activity, name, event.start, event.end, nbytes))
+        spans.append(Span(rank, lane, activity, name, start, event.end, nbytes))
     return spans
 
 
 def _activity(name: str, lane: str) -> Activity:
-    if name in _WAITING_KERNELS:
+    if name in ("wait", "wait_for_peer"):
         return "wait"
     leaves_the_gpu = name.startswith("Memcpy") and (lane == "copier" or "DtoD" not in name)
     return "transfer" if leaves_the_gpu or lane == "link" or name in _MOVING_KERNELS else "compute"

@@ -123,13 +123,11 @@ class CudaExecutor(Executor):
                 gpu.order(callers[0], streams[0])
             else:
                 self._follow_last_run()
-            raised = launch_steps(
-                program.steps, tensors, gpu, streams, flags, workspace, self._monitor.spans is not None
-            )
+            mark = None if self._monitor.spans is None else self.watch.mark
+            raised = launch_steps(program.steps, tensors, gpu, streams, flags, workspace, mark)
             if self.size > 1:  # a user's program may leave a signal that nothing waited for
-                gpu.submit(
-                    streams[0], flags.ending(1 + self._call, flags.every_flag if self._is_users else frozenset(raised))
-                )
+                to_clear = flags.every_flag if self._is_users else frozenset(raised)
+                gpu.submit(streams[0], flags.ending(1 + self._call, to_clear), mark)
             workspace.keep(1)
             if lease == 0:
                 return self.synchronize

@@ -100,8 +100,13 @@ class Gpu:
             fields.address, fields.value64, fields.flags = address, value, int(conditions.get(kind, 0))
         return batch
 
-    def submit(self, stream: Stream, batch: Batch) -> None:
+    def submit(self, stream: Stream, batch: Batch, mark: Launch | None = None) -> None:
+        """A profiler cannot see these operations, so it gets a `mark` on either side."""
+        if mark is not None:
+            self.launch(stream, mark)
         self._call("cuStreamBatchMemOp", stream.cuda_stream, len(batch), batch, 0)
+        if mark is not None:
+            self.launch(stream, mark)
 
     def new_event(self) -> Any:
         return self._call("cuEventCreate", int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))

@@ -31,9 +31,9 @@ def launch_steps(
     streams: list[Stream],
     flags: StreamFlags,
     workspace: Workspace,
-    labelled: bool,
+    mark: launchers.Launch | None,
 ) -> set[tuple[int, int]]:
-    """Returns the flags, as (row, peer), that it has waited for. `labelled` names each transfer for the profiler.
+    """Returns the flags, as (row, peer), that it has waited for. With a `mark`, it is being profiled.
 
     The other streams begin after `main` and end before it, whatever the schedule says. A CUDA graph needs that, and so
     does torch's allocator, which knows only the caller's stream.
@@ -57,7 +57,7 @@ def launch_steps(
                 if nbytes := operands[0].nbytes:
                     addresses = [slots[operand.slot].data_ptr() + operand.offset for operand in operands]
                     addresses[op.remote] = workspace.addresses(addresses[op.remote])[peer]
-                    label = labelled and TRANSFER_LABEL.format(op.label.format(peer), nbytes)
+                    label = mark and TRANSFER_LABEL.format(op.label.format(peer), nbytes)
                     with profiler.record_function(label) if label else nullcontext():
                         gpu.copy(stream, addresses[0], addresses[1], nbytes)
             case steps.After(other):
@@ -72,11 +72,11 @@ def launch_steps(
                     for other in signalling - {index}:
                         gpu.order(streams[other], stream)
                 epochs["from", peer, sender] += 1
-                gpu.submit(stream, flags.wait(index, peer, sender, epochs["from", peer, sender]))
+                gpu.submit(stream, flags.wait(index, peer, sender, epochs["from", peer, sender]), mark)
                 awaited.add((sender, peer))
             case steps.Barrier():
                 epochs["barrier", index] += 1
-                gpu.submit(stream, flags.barrier(index, epochs["barrier", index]))
+                gpu.submit(stream, flags.barrier(index, epochs["barrier", index]), mark)
                 awaited |= {(BARRIERS + index, peer) for peer in flags.peers}
             case steps.Enqueue(fn):
                 with torch.cuda.stream(stream):

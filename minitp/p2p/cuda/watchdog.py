@@ -32,6 +32,8 @@ class Watch:
         self._gpu, self._rank, self._control, self.timeout = gpu, rank, control, control.timeout
         self.table = gpu.allocate_on_host(3 * TABLE_BYTES + 8 * _WORDS)
         self._spare, self.status = self.table + TABLE_BYTES, self.table + 3 * TABLE_BYTES
+        self._unread = Flags(0, [self._spare] * 2, self._spare + TABLE_BYTES, timeout=0)
+        self.mark = self._unread.signal(2, 1)  # a kernel that does nothing of consequence, and ends at once
         self.awaited: dict[Awaited, int] = {}
         self._stream, self._failure = gpu.new_stream(urgent=True), ""
         self._closing = threading.Event()
@@ -90,8 +92,7 @@ class Watch:
         )
 
     def _fault(self) -> None:
-        never_raised = Flags(0, [self._spare] * 2, self._spare + TABLE_BYTES, timeout=0)
         with suppress(DriverError), self._gpu.current():
-            self._gpu.launch(self._stream, never_raised.wait(1, 1))
+            self._gpu.launch(self._stream, self._unread.wait(1, 1))  # for a flag that nobody raises
             if not self._gpu.finishes(self._stream, _PATIENCE):  # it shares a hardware queue with the stuck stream
                 os._exit(1)

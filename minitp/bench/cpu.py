@@ -48,7 +48,7 @@ def _timed(
     group: Group, share: float, make: Callable[[Group], Variants], transfer_ratio: float | None, seconds: float
 ) -> Record:
     record = compare(group, make(group), transfer_ratio, share * seconds)
-    return record | {"notes": [path_of(record)]}
+    return record | {"notes": [path_of(record), *record["notes"]]}
 
 
 def _with_memory(group: Group, share: float, make: Callable[[Group], Variants], seconds: float) -> Record:
@@ -75,4 +75,4 @@ def _paced_model(
     floor = Stopwatch(without_transfers(group))
     variants = workloads.model(group, name, stages, _BATCH, _SEQ, floor)
     record = compare(group, variants, transfer_ratio, share * seconds, part=floor.lap)
-    return record | {"notes": [path_of(record)]}
+    return record | {"notes": [path_of(record), *record["notes"]]}

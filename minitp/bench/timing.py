@@ -103,8 +103,19 @@ def compare(
             "bytes": traffic[name].bytes if traffic[name].calls or name == FLOOR else None,  # None: not through minitp
             "calls": dict(traffic[name].calls),
         }
+    if paces:
+        record["notes"].append(drift_note(yardsticks))
     transfer_ms = None if bandwidth is None else 1e3 * moved / bandwidth
     return record | {"kind": kind_of_number(bandwidth), "link_bandwidth": bandwidth, "transfer_ms": transfer_ms}
+
+
+def drift_note(floors: list[float]) -> str:
+    """A transfer hides only behind a matmul that lasts as long. So a pace that does not follow the cores misleads."""
+    fastest, *_, slowest = quantiles(floors, n=10, method="inclusive")
+    return (
+        f"The cores' own speed drifted: what sets the pace took from {1e3 * fastest:.1f} to {1e3 * slowest:.1f} ms. "
+        f"The link followed. Paced once, in a slow spell, a fast one's matmuls would cover {fastest / slowest:.0%} as much."
+    )
 
 
 def summarise(samples: Mapping[str, list[float]]) -> Record:

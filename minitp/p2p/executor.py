@@ -78,9 +78,7 @@ class Executor(ABC):
             if (program := self._programs.get(key)) is None:
                 program = remember(self._programs, key, self._trace_own(schedule, args, tensors))
             self.begin(0, None)
-            for buffer in program.buffers:
-                tensors.append(self._allocate(0, buffer))
-            self._submit(program, tensors, 0)
+            self._submit(program, tensors + self._buffers(program), 0)
         except BaseException:
             self.control.abort()  # peers must not wait for signals that will never come
             raise
@@ -169,6 +167,9 @@ class Executor(ABC):
         except BaseException:
             self.control.abort()
             raise
+
+    def _buffers(self, program: Program) -> list[Tensor]:
+        return [self._allocate(0, buffer) for buffer in program.buffers]
 
     def _allocate(self, lease: int, buffer: Buffer) -> Tensor:
         shape, dtype, offset = buffer

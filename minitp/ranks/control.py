@@ -13,7 +13,6 @@ from typing import Protocol
 
 import torch.distributed as dist
 
-from .eager import eager
 from .errors import RankError, by_text
 from .monitor import Monitor
 from .sockets import LEASES, Messages, assemble, connect
@@ -53,7 +52,6 @@ class Control:
         self._lock = threading.RLock()  # a GPU's watchdog compares too
         self.cause = ""  # of that, if an announcement showed it
 
-    @eager
     def agree(self, call: str, vote: int = 0) -> list[int]:
         """Wait until every rank has named its call, and raise on all if they differ. Returns each rank's vote."""
         return [*map(int, self._exchange_words(call, str(vote)))]

@@ -99,7 +99,8 @@ class PeerSockets(ABC):
                 except ConnectionError:
                     raise self.peer_lost(peer, what) from None
 
-    def _await(self, peer: int, deadline: float, what: str) -> None:
+    def listen(self, peer: int, deadline: float, what: str) -> None:
+        """As thread 0, wait for anything to come. It is an error if what `peer` owes us no longer can."""
         if peer in self.lost:
             raise self.peer_lost(peer, what)
         if not self.read(0, max(0.0, deadline - time.monotonic())) and time.monotonic() >= deadline:
@@ -124,7 +125,7 @@ class Messages(PeerSockets):
         messages, unread, deadline = {}, self._unread, time.monotonic() + self.timeout
         for peer in self.peers:
             while b"\0" not in unread[peer]:
-                self._await(peer, deadline, what)
+                self.listen(peer, deadline, what)
             message, _, unread[peer] = unread[peer].partition(b"\0")
             messages[peer] = message.decode()
         return messages
@@ -194,7 +195,7 @@ class Signals(PeerSockets):
                 socket.send_fds(self._connections[peer], [bytes(_SIGNAL.size)], [descriptor])
         for peer in self.peers:
             while not self._files[peer]:
-                self._await(peer, deadline, what)
+                self.listen(peer, deadline, what)
         return {peer: self._files[peer].pop(0) for peer in self.peers}
 
     def _take(self, thread: int, peer: int, data: bytes, files: list[tuple[int, int, bytes]]) -> None:

@@ -6,6 +6,7 @@ After PyTorch's async tensor parallelism (2024). The schedules themselves are in
 from functools import lru_cache
 from numbers import Integral
 
+import torch
 from torch import Tensor
 
 from ..p2p import schedules, split
@@ -48,8 +49,7 @@ class Async(FusedStage):
             # Smallest first: nothing can travel until the first piece has been multiplied.
             p2p.replay(schedules.multiply_and_scatter, out, xs, weights, pieces[::-1], scale, meanwhile)
         else:
-            partial = sum_of_products([x.flatten(0, 1) for x in xs], weights)
-            p2p.replay(schedules.reduce_scatter, out, partial.view(self.group.size, *out.shape), scale)
+            p2p.replay(schedules.reduce_scatter, out, sum_of_products(xs, weights), scale)
             multiply_all(meanwhile)
         return out
 
@@ -67,7 +67,8 @@ class Async(FusedStage):
             p2p.replay(schedules.gather_and_multiply, ys, gathered, shard, weights, pieces, sums)
         else:
             p2p.replay(schedules.all_gather, gathered, shard)
-            multiply_all([(y.flatten(0, 1), gathered.flatten(0, 1), w) for y, w in zip(ys, weights, strict=True)])
+            for y, weight in zip(ys, weights, strict=True):
+                torch.matmul(gathered, weight, out=y)
             sum_over_tokens(sums, gathered)
         return gathered, ys
 

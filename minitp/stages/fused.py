@@ -138,7 +138,8 @@ def sum_over_tokens(sums: list[TokenSum], gathered: Tensor) -> None:
 
 
 def sum_of_products(xs: list[Tensor], weights: list[Tensor]) -> Tensor:
-    total = torch.mm(xs[0], weights[0], out=xs[0].new_empty(len(xs[0]), weights[0].shape[1]))  # beyond autocast
+    x, weight = xs[0], weights[0]
+    total = torch.matmul(x, weight, out=x.new_empty(*x.shape[:-1], weight.shape[1]))  # `out` is beyond autocast
     for x, weight in zip(xs[1:], weights[1:], strict=True):
-        total.addmm_(x, weight)
+        total.flatten(0, -2).addmm_(x.flatten(0, -2), weight)
     return total

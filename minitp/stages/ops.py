@@ -75,7 +75,7 @@ def _checked_call(
     x: Tensor, weights: Sequence[Tensor], group: Group, dim: int, reduce: str | None, chunks: int | None
 ) -> tuple[FusedStage, int]:
     """A stage that raises unless all ranks make this call, and `dim` from the front. A scatter has a `reduce`."""
-    tensors = [(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else None for t in (x, *weights)]
+    tensors = [(t.shape, t.dtype, t.get_device(), t.is_cpu) if isinstance(t, Tensor) else None for t in (x, *weights)]
     key = (*tensors, repr((dim, chunks)), reduce)
     checked = group.transport.executor.checked_calls if isinstance(group, Group) and group.transport.executor else {}
     if key in checked:

@@ -93,7 +93,10 @@ def test_a_report_is_never_overwritten(tmp_path):
 @pytest.mark.parametrize(
     ("job", "found"),
     [
-        ("gemm_beside_wait", "beside a pending wait: .* times as long.\nmeasured; hardware: 1 x stand-in"),
+        (
+            "gemm_beside_wait",
+            "beside a pending wait, and .* beside a spinning kernel.\nmeasured; hardware: 1 x stand-in",
+        ),
         ("host_time", "ms to enqueue.*\nmeasured; hardware: 1 x stand-in, shared by 3 ranks"),
         ("ten_profiles", "10 profiles in a row each hold the same"),
         ("lesson_5", "(?s)2 GPU ranks .*1 x stand-in, shared by 2 ranks.*ran to its end"),

@@ -16,13 +16,14 @@ from minitp.profiling.gpu_spans import DeviceEvent, gpu_spans
 
 
 def test_kernels_and_copies_are_sorted_into_lanes():
-    lanes, launched = ["main", "copier"], Counter(barrier=1)
+    lanes, launched = ["main", "copier"], Counter(signal_peer=2)
     events = [
         DeviceEvent("a mark", 7, -1, 0),
-        DeviceEvent("barrier", 7, 0, 1),
+        DeviceEvent("signal_peer", 7, 0, 0.1),
+        DeviceEvent("signal_peer", 7, 0.9, 1),
         DeviceEvent("void at::native::(anonymous namespace)::silu_kernel<float>(int, at::Array<char*, 2>)", 7, 1, 2),
         DeviceEvent("Memcpy DtoD (Device -> Device)", 7, 2, 3),
-        DeviceEvent("minitp: pull 64 bytes from rank 1", 7, 3, 4, is_label=True),
+        DeviceEvent("minitp: pull from rank 1, 64 bytes", 7, 3, 4, is_label=True),
         DeviceEvent("Memcpy DtoD (Device -> Device)", 7, 3, 4),
         DeviceEvent("Memcpy PtoP (Device -> Device)", 21, 4, 5),
         DeviceEvent("nccl:all_gather", 30, 5, 6, is_label=True),
@@ -32,7 +33,7 @@ def test_kernels_and_copies_are_sorted_into_lanes():
         DeviceEvent("a mark", 7, 8, 9),
     ]
     assert [(s.lane, s.activity, s.name, s.bytes) for s in gpu_spans(0, events, lanes, launched)] == [
-        ("main", "wait", "barrier", 0),
+        ("main", "wait", "wait", 0),
         ("main", "compute", "silu_kernel", 0),
         ("main", "compute", "Memcpy DtoD", 0),
         ("main", "transfer", "pull from rank 1", 64),
@@ -40,6 +41,7 @@ def test_kernels_and_copies_are_sorted_into_lanes():
         ("link", "transfer", "ncclDevKernel_AllGather_RING_LL", 0),
         ("stream 40", "compute", "a_users_kernel", 0),
     ]
+    assert gpu_spans(0, events, lanes, launched)[0].start == 0  # a wait lasts from its first mark
     for incomplete in ([], events[:-1], events[1:], events[:1] + events[2:]):
         with pytest.raises(RuntimeError, match=r"lost some or all.*CUPTI"):
             gpu_spans(0, incomplete, lanes, launched)
@@ -68,7 +70,7 @@ def test_a_profiler_that_drops_kernels_gives_the_whole_trace_or_an_error(stand_i
         return Counter((span.rank, span.lane, span.name) for span in trace.spans)
 
     assert stand_in(2, run, lambda number, event: number < 100) == stand_in(2, run, lambda number, event: False)
-    for drops in (lambda number, event: number < 257, lambda number, event: event.name == "barrier"):
+    for drops in (lambda number, event: number < 257, lambda number, event: event.name == "signal_peer"):
         with pytest.raises(minitp.RankError, match="lost some or all"):
             stand_in(2, run, drops)
 

@@ -103,7 +103,7 @@ def test_a_rank_that_keeps_the_others_waiting_is_named_at_the_time_out():
 
     def stall_the_signal(group):
         if group.rank:
-            minitp.p2p.cpu.engines.Engines.serve = lambda *args: time.sleep(3600)
+            minitp.p2p.cpu.engine.Engine.run = lambda *args: time.sleep(3600)
         minitp.p2p.run(group, late)
 
     with minitp.launch(2, device="cpu", timeout=3) as ranks:

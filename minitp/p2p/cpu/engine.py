@@ -12,7 +12,7 @@ import ctypes
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +24,12 @@ from ...ranks.monitor import Monitor
 from ...ranks.sockets import Signals
 from .. import steps
 from ..executor import bind
-from ..program import Program
+from ..program import Operand, Program
 from ..streams import COPIER, STREAM_NAMES, lane_name
 from .workspace import Arena
 
 _COMPUTE, _COPY, _TRANSFER, _SEND, _RECEIVE, _FOLLOW = range(6)
-_SMALL = 2**16  # bytes, which are copied sooner than torch has made views of them
+SMALL = 2**16  # bytes, which `run_in_line` copies sooner than torch has made views of them
 _CLOSING = len(STREAM_NAMES)  # the flag of the barrier that ends a lease
 
 
@@ -65,7 +65,7 @@ def plan(program: Program, peers: list[int], closes: bool) -> Plan:
 
     for position, (stream, op, operands, _) in enumerate(program.steps):
         match op:
-            case steps.Copy() if all(each.is_dense and each.nbytes < _SMALL for each in operands):
+            case steps.Copy() if all(each.is_dense and each.nbytes < SMALL for each in operands):
                 tasks[stream].append(Task(_COPY, position, op, operands))
             case steps.Matmul() | steps.Copy() | steps.Reduce() | steps.Call():
                 tasks[stream].append(Task(_COMPUTE, position, op, operands))
@@ -85,6 +85,38 @@ def plan(program: Program, peers: list[int], closes: bool) -> Plan:
         tasks[0] += follow(0, other)
     tasks[0] += barrier(_CLOSING) * closes
     return Plan(tasks, awaited)
+
+
+def run_in_line(name: str, tasks: list[Task], tensors: list[Tensor], arenas: list[Arena], signals: Signals) -> None:
+    """For `main` alone, with no pace to keep and no profile. There the engine would cost more than a small op does."""
+    arrived = signals.begin_program()
+    for kind, _, what, on in tasks:
+        if kind == _COMPUTE:
+            _compute(what, on, tensors)
+        elif kind == _SEND:
+            signals.send(0, on, what, time.monotonic(), name)
+        elif kind == _RECEIVE:
+            deadline = time.monotonic() + signals.timeout
+            while (on, what) not in arrived:
+                signals.listen(on, deadline, f"a barrier in {name}")
+        else:
+            _move(what, on, tensors, arenas if kind == _TRANSFER else [])
+
+
+def _compute(op: steps.Computation, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
+    with torch._C._InferenceMode(True):  # what torch.inference_mode wraps, without its Python
+        op.compute(*bind(operands, tensors))
+
+
+def _move(op: Any, operands: Sequence[Operand], tensors: list[Tensor], arenas: list[Arena]) -> None:
+    """Copy bytes, without the GIL. For a pull or a push, one of the `arenas` has the remote operand."""
+    out, source = operands
+    addresses = [tensors[out.slot].data_ptr() + out.offset, tensors[source.slot].data_ptr() + source.offset]
+    for arena in arenas:
+        if 0 <= (offset := addresses[op.remote] - arena.start) < arena.nbytes:
+            addresses[op.remote] = arena.addresses[op.peer] + offset
+            break
+    ctypes.memmove(addresses[0], addresses[1], out.nbytes)
 
 
 class Engine:
@@ -110,7 +142,7 @@ class Engine:
         self._arrived = self._signals.begin_program()
         if self._left[COPIER]:
             on_copier_thread(self._serve, 1, [COPIER])
-        self._serve(0, [0, 1, 2] if self._left[1] or self._left[2] else [0])  # `main` is the last to end
+        self._serve(0, [0, 1, 2])  # `main` is the last to end
         if self._failure is not None:
             raise self._failure
         if (end := self._clocks[0][-1]) > time.monotonic():
@@ -134,11 +166,11 @@ class Engine:
             while left[stream]:
                 kind, position, what, on = tasks[stream][done[stream]]
                 ended = ready = clock[done[stream]]
-                if kind == _COMPUTE:
+                if kind in (_COMPUTE, _COPY):
                     computations += [(position, stream, ready)]
                     break
-                if kind in (_COPY, _TRANSFER):
-                    ended = self._copy(thread, stream, what, on, ready)
+                if kind == _TRANSFER:
+                    ended = self._transfer(thread, stream, what, on, ready)
                 elif kind == _SEND:
                     signals.send(thread, on, what, ready, self._name)
                 elif kind == _FOLLOW:
@@ -157,9 +189,7 @@ class Engine:
                 left[stream] -= 1
                 if (stream, done[stream]) in awaited:
                     signals.wake(1 - thread)
-        if moved and (len(streams) > 1 or not left[streams[0]]):  # one of them may have been waiting for another
-            return
-        if missing and computations and signals.read(thread, 0):
+        if moved or (missing and computations and signals.read(thread, 0)):
             return
 
         now, wake_at = time.monotonic(), math.inf
@@ -176,8 +206,7 @@ class Engine:
     def _compute(self, thread: int, stream: int, start: float) -> None:
         done = self._done[stream]
         _, _, op, operands = self._plan.tasks[stream][done]
-        with torch._C._InferenceMode(True):  # what torch.inference_mode wraps, in a fifth of the time
-            op.compute(*bind(operands, self._tensors))
+        _compute(op, operands, self._tensors)
         self._clocks[stream][done + 1] = ended = time.monotonic()
         if self._monitor.spans is not None:
             self._note(stream, "compute", type(op).__name__.lower(), start, ended)
@@ -186,21 +215,12 @@ class Engine:
         if (stream, done + 1) in self._plan.awaited:
             self._signals.wake(1 - thread)
 
-    def _copy(self, thread: int, stream: int, op: steps.Transfer | steps.Copy, operands: Any, ready: float) -> float:
+    def _transfer(
+        self, thread: int, stream: int, op: steps.Transfer, operands: Sequence[Operand], ready: float
+    ) -> float:
         """Returns when the bytes may be used."""
-        (out, source), tensors, link, start = operands, self._tensors, self._monitor.link, time.monotonic()
-        addresses = [tensors[out.slot].data_ptr() + out.offset, tensors[source.slot].data_ptr() + source.offset]
-        nbytes = out.nbytes
-        if isinstance(op, steps.Copy):
-            ctypes.memmove(addresses[0], addresses[1], nbytes)
-            if self._monitor.spans is not None:
-                self._note(stream, "compute", "copy", max(start, ready), max(time.monotonic(), ready))
-            return start
-        for arena in self._arenas:
-            if nbytes and 0 <= (offset := addresses[op.remote] - arena.start) < arena.nbytes:
-                addresses[op.remote] = arena.addresses[op.peer] + offset
-                ctypes.memmove(addresses[0], addresses[1], nbytes)  # without the GIL
-                break
+        link, start, nbytes = self._monitor.link, time.monotonic(), operands[0].nbytes
+        _move(op, operands, self._tensors, self._arenas)
         if link.bandwidth is None:
             due = time.monotonic()
         elif op.remote:

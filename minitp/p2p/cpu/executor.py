@@ -13,8 +13,8 @@ from ...ranks import Group
 from ...ranks.sockets import Signals
 from ..chunks import Costs
 from ..executor import Executor, remember
-from ..program import Buffer, Program
-from .engine import Engine, Plan, plan
+from ..program import Program
+from .engine import SMALL, Engine, Plan, plan, run_in_line
 from .workspace import Arena
 
 
@@ -34,7 +34,7 @@ class CpuExecutor(Executor):
         super().__init__(group.rank, group.size, group.device, group.control, group.monitor)
         assert group.control.sockets is not None
         self.leases = [Lease(signals) for signals in group.control.sockets.signals]
-        self._views: dict[Buffer, Tensor] = {}  # of lease 0, for our own programs
+        self._kept_buffers: dict[Program, list[Tensor]] = {}  # of our own programs, unless their scratch is large
         self._may_be_read = False  # lease 0, by a peer that is still in one of our own programs
 
     def costs(self, dtype: torch.dtype) -> Costs | None:
@@ -64,16 +64,19 @@ class CpuExecutor(Executor):
     def leased(self, lease: int, nbytes: int) -> Tensor:
         arenas = self.leases[lease].arenas
         if not arenas or nbytes > arenas[-1].nbytes:
-            self._views.clear()
+            self._kept_buffers.clear()
             arenas.append(Arena(nbytes, self.rank, self.size, sum(arena.nbytes for arena in arenas)))
         return arenas[-1].local
 
-    def _allocate(self, lease: int, buffer: Buffer) -> Tensor:
-        if lease or not self._may_be_read or buffer.offset is None:
-            return super()._allocate(lease, buffer)
-        if (view := self._views.get(buffer)) is None:
-            view = remember(self._views, buffer, super()._allocate(lease, buffer))
-        return view
+    def _buffers(self, program: Program) -> list[Tensor]:
+        if (buffers := self._kept_buffers.get(program)) is None:
+            buffers = super()._buffers(program)
+            if all(
+                buffer.offset is not None or x.nbytes < SMALL
+                for buffer, x in zip(program.buffers, buffers, strict=True)
+            ):
+                remember(self._kept_buffers, program, buffers)
+        return buffers
 
     def await_lease(self, lease: int) -> None:
         wait(self.leases[lease].latest)
@@ -82,8 +85,12 @@ class CpuExecutor(Executor):
         held = self.leases[lease]
         if (planned := held.plans.get(program)) is None:
             planned = held.plans[program] = plan(program, held.signals.peers, closes=lease > 0)
-        engine = Engine(program.name, planned, tensors, held.arenas, held.signals, self._monitor)
-        held.arenas = held.arenas[-1:]
+        arenas, held.arenas, monitor = held.arenas, held.arenas[-1:], self._monitor
+        is_plain = monitor.spans is None and monitor.link.bandwidth is None and not any(planned.tasks[1:])
+        if is_plain and lease == 0 and self._may_be_read and arenas[-1].addresses:
+            run_in_line(program.name, planned.tasks[0], tensors, arenas, held.signals)
+            return self.synchronize
+        engine = Engine(program.name, planned, tensors, arenas, held.signals, monitor)
         if lease == 0:
             engine.run(held.copier.submit)
             tensors.clear()  # on this thread, where the profiler sees a tensor freed

@@ -113,8 +113,8 @@ def drift_note(floors: list[float]) -> str:
     """A transfer hides only behind a matmul that lasts as long. So a pace that does not follow the cores misleads."""
     fastest, *_, slowest = quantiles(floors, n=10, method="inclusive")
     return (
-        f"The cores' own speed drifted: what sets the pace took from {1e3 * fastest:.1f} to {1e3 * slowest:.1f} ms. "
-        f"The link followed. Paced once, in a slow spell, a fast one's matmuls would cover {fastest / slowest:.0%} as much."
+        f"The cores' speed drifted, and the link's pace with it: what sets it took {1e3 * fastest:.1f} to "
+        f"{1e3 * slowest:.1f} ms. With a pace set once, the share that hides could fall by {1 - fastest / slowest:.0%}."
     )
 
 

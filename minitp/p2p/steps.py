@@ -41,7 +41,8 @@ class Call:
     fn: Callable[..., Tensor]
 
     def compute(self, out: Tensor, *inputs: Tensor) -> None:
-        with torch.inference_mode(False), torch.no_grad():  # so that a tensor which `fn` keeps is an ordinary one
+        # The same on whichever thread it runs. Outside inference mode, a tensor that `fn` keeps is an ordinary one.
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
             result = self.fn(*inputs)
         if not isinstance(result, Tensor) or (result.shape, result.dtype) != (out.shape, out.dtype):
             found = describe(result) if isinstance(result, Tensor) else type(result).__name__
@@ -101,6 +102,11 @@ Op = Computation | Transfer | Sync | Enqueue
 def unknown(op: Enqueue, executor: str) -> NoReturn:
     """Ends a `match` over `Op`. The type check fails if any step but a GPU's own can get this far."""
     raise TypeError(f"{executor} does not know the step {type(op).__name__}.")
+
+
+def holds_its_values(x: Tensor) -> bool:
+    """Whether its bytes may be copied. torch keeps some signs as a flag, and some gradients of zero in no memory."""
+    return not (x.is_neg() or x.is_conj() or x._is_zerotensor())
 
 
 def name_of(fn: Callable[..., object]) -> str:

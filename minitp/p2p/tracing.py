@@ -58,6 +58,9 @@ class Tracer(Device):
             # The executor hands these to the hardware as bare addresses. torch checks the others for itself.
             if isinstance(op, steps.Transfer | steps.Reduce) and self._device not in (_META, tensor.device):
                 raise ValueError(f"a schedule on {self._device} cannot use a tensor on {tensor.device}.")
+            is_bytes = type(tensor) in (Tensor, torch.nn.Parameter) and steps.holds_its_values(tensor)
+            if isinstance(op, steps.Transfer) and not is_bytes:
+                raise ValueError("a pull or a push moves bytes, which this tensor's values are not: copy it first.")
             self.uses[tensor.untyped_storage()].append((tensor, place == 0, source))
         if isinstance(op, steps.Wait | steps.Barrier):  # by then, a peer may have read or written any of it
             for tensor in self.symmetric_memory:

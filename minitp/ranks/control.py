@@ -149,7 +149,8 @@ class Control:
     def clear_returns(self) -> None:
         """Discard the peers' `announce_return` from the run before."""
         if self._exchange is not None:
-            self._exchange.receive_from_all("the start of the run")
+            with self._lock:
+                self._exchange.receive_from_all("the start of the run")
 
     def abort(self) -> None:
         self.in_step = False

@@ -185,7 +185,8 @@ class Signals(PeerSockets):
         self._has_news[thread] = True
         if self._sleep[thread]:
             self._sleep[thread] = ""
-            self._bells[1 - thread].send(b"!")
+            with suppress(BlockingIOError):  # it is full of earlier ones, which will do
+                self._bells[1 - thread].send(b"!")
 
     def swap_files(self, descriptor: int, what: str) -> dict[int, int]:
         """Give every peer this open file, and take theirs. The caller closes them."""

@@ -279,6 +279,46 @@ def test_one_that_comes_before_any_step_of_its_memory_keeps_working(pool):
     assert pool(2).run(run) == [[[2 * n * (2 - rank), 5] for n in range(6)] for rank in range(2)]
 
 
+def test_tensors_whose_bytes_are_not_their_values(pool):
+    def run(group):
+        x, weight = values(0, 2, 3).requires_grad_(), values(1, 3, 2)
+        for _ in range(2):  # the second time is warm. The gradient of sgn is a zero that has no memory.
+            minitp.matmul_reduce_scatter(x, weight, group).sgn().sum().backward()
+        negated = torch.tensor([[2j]]).conj().imag
+        ys = [minitp.all_gather_matmul(negated, [torch.ones(1, 1)], group)[0].tolist() for _ in range(2)]
+        with pytest.raises(ValueError, match="copy it first"):
+            p2p.run(group, lambda dev: dev.main.push(dev.symmetric_like(negated).on(1 - dev.rank), negated))
+        return x.grad.abs().sum().item(), ys
+
+    assert pool(2).run(run) == [(0, [[[-2], [-2]]] * 2)] * 2
+
+
+def test_a_call_ignores_autocast_whether_it_is_run_or_started(alone):
+    x, outs = values(0, 4, 4).float(), torch.empty(2, 4, 4)
+    with torch.autocast("cpu"):
+        p2p.run(alone, lambda dev: dev.main.call(torch.mm, outs[0], x, x))
+        p2p.start(alone, lambda dev: dev.main.call(torch.mm, outs[1], x, x)).wait()
+    assert_close(outs, (x @ x).expand(2, 4, 4))
+
+
+def test_a_thread_may_be_woken_more_often_than_its_socket_holds(alone):
+    signals = alone.control.sockets.signals[-1]
+    for _ in range(10_000):
+        signals._sleep[0] = "asleep"
+        signals.wake(0)
+    assert signals.read(0, 0)
+
+
+def test_an_error_in_a_program_that_nobody_waits_for_is_not_lost(pool, capsys):
+    def run(group):
+        p2p.start(group, lambda dev: dev.main.call(failing, torch.ones(1), torch.ones(1)))
+        p2p.release(group)
+
+    with pytest.raises(minitp.RankError, match="no such thing"):
+        pool(2).run(run)
+    assert "a step of a started schedule raised KeyError" in "".join(capsys.readouterr())
+
+
 def unknown_step(group):
     p2p.run(group, lambda dev: dev.enqueue(0, steps.Enqueue(print, 0)))
 

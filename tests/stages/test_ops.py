@@ -159,13 +159,14 @@ def delayed(call, real):
 
 
 @pytest.mark.parametrize("chunks", [None, 2])
-@pytest.mark.parametrize("step", ["ctypes.memmove", "torch.mm"])
+@pytest.mark.parametrize("step", ["copy", "matmul"])
 @pytest.mark.parametrize(("size", "slow"), [(2, 0), (2, 1), (3, 1)])
 def test_one_rank_late_to_read_or_to_write(pool, size, slow, step, chunks):
     def run(group):
         results = []
-        real = ctypes.memmove if step == "ctypes.memmove" else torch.mm
-        with delayed(step, real) if group.rank == slow else contextlib.nullcontext():
+        matmul = ("torch.mm", torch.mm) if chunks else ("torch.matmul", torch.matmul)
+        call, real = ("ctypes.memmove", ctypes.memmove) if step == "copy" else matmul
+        with delayed(call, real) if group.rank == slow else contextlib.nullcontext():
             for turn in range(50):
                 (y,) = all_gather_matmul(
                     values(10 * turn + group.rank, 4, 3), [values(group.rank, 3, 5)], group, 0, chunks

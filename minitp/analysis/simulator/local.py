@@ -6,11 +6,12 @@ from statistics import median
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ... import p2p
 from ...bench.timing import interleave
 from ...p2p.cpu.workspace import free_memory
-from ...p2p.runtime import why_unavailable
+from ...p2p.runtime import executor, why_unavailable
 from ...ranks import Group, Ranks
 from ...ranks.devices import describe_processor
 from .hardware import Hardware, load_hardware
@@ -44,23 +45,30 @@ class Probes:
         tiny, self._nbytes = x[0, :2].clone(), x.nbytes
         heads = x.view(1, self._width // 128, self._width, 128)
 
-        def steps(dev: p2p.Device, count: int) -> None:
+        def steps(dev: p2p.Device, tiny: Tensor, count: int) -> None:
             dev.symmetric_like(tiny)
+            dev.main.barrier()
+            dev.fork()
             for _ in range(count):
-                dev.main.copy(tiny[:1], tiny[1:])
-            dev.main.barrier()
+                dev.next_compute_stream().copy(tiny[:1], tiny[1:])
+            dev.join()
 
-        def pull(dev: p2p.Device) -> None:
-            dev.main.pull(out, dev.symmetric_like(x).on(dev.peers()[0]))
+        def pull(dev: p2p.Device, out: Tensor) -> None:
             dev.main.barrier()
+            dev.main.pull(out, dev.symmetric_like(out).on(dev.peers()[0]))
+
+        def replay(schedule: Callable[..., None], *args: object) -> None:
+            """As a fused op does. A user's schedule would be traced on every call."""
+            executor(group).agree(f"the probe {schedule.__name__}")
+            executor(group).replay(schedule, *args)
 
         self.variants: dict[str, Callable[[], object]] = {
             "matmul": lambda: torch.mm(x, weight, out=out),
             "copy": lambda: out.copy_(x),
             "attention": lambda: F.scaled_dot_product_attention(heads, heads, heads, is_causal=True),
-            "empty schedule": lambda: p2p.run(group, steps, 0),
-            "long schedule": lambda: p2p.run(group, steps, _STEPS),
-            "pull": lambda: p2p.run(group, pull),
+            "empty schedule": lambda: replay(steps, tiny, 0),
+            "long schedule": lambda: replay(steps, tiny, _STEPS),
+            "pull": lambda: replay(pull, out),
             "small collective": lambda: group.all_gather(tiny),
             "collective": lambda: group.all_gather(x),
         }

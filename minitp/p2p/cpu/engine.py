@@ -25,6 +25,7 @@ from ...ranks.sockets import Signals
 from .. import steps
 from ..executor import bind
 from ..program import Operand, Program
+from ..steps import holds_its_values
 from ..streams import COPIER, STREAM_NAMES, lane_name
 from .workspace import Arena
 
@@ -91,7 +92,7 @@ def run_in_line(name: str, tasks: list[Task], tensors: list[Tensor], arenas: lis
     """For `main` alone, with no pace to keep and no profile. There the engine would cost more than a small op does."""
     arrived = signals.begin_program()
     for kind, _, what, on in tasks:
-        if kind == _COMPUTE:
+        if kind == _COMPUTE or (kind == _COPY and not holds_its_values(tensors[on[1].slot])):
             _compute(what, on, tensors)
         elif kind == _SEND:
             signals.send(0, on, what, time.monotonic(), name)

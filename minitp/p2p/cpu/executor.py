@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ...ranks import Group
+from ...ranks import Group, RankError
+from ...ranks.devices import say
 from ...ranks.sockets import Signals
 from ..chunks import Costs
 from ..executor import Executor, remember
@@ -50,7 +51,10 @@ class CpuExecutor(Executor):
                 future.result()
 
     def close(self) -> None:
-        for lease in self.leases:  # the memory goes when the last rank has dropped its mapping
+        self.synchronize()
+        self._kept_buffers.clear()
+        for lease in self.leases:
+            lease.arenas = []  # the memory goes when the last rank has dropped its mapping
             lease.runner.shutdown()
             lease.copier.shutdown()
 
@@ -101,7 +105,9 @@ class CpuExecutor(Executor):
     def _run_in_background(self, engine: Engine, lease: Lease) -> None:
         try:
             engine.run(lease.copier.submit)
-        except BaseException:
+        except BaseException as error:
+            if not isinstance(error, RankError):  # the peers' errors may end the run before our caller waits
+                say(f"on rank {self.rank}, a step of a started schedule raised {error!r}.")
             lease.signals.shut_down()  # the peers' threads need not wait until our caller has noticed
             raise
 

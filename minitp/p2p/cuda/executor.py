@@ -45,7 +45,7 @@ class CudaExecutor(Executor):
         self._call, self._is_users = 0, False  # the hash of the latest call, and whether it was for a user's schedule
         self._last_main: Stream | None = None  # of lease 0
         self._lease_streams: dict[int, list[Stream]] = {}
-        self._in_flight: dict[Any, list[Tensor]] = {}  # by the event at its end; torch must not reuse the memory yet
+        self._in_flight: dict[Any, object] = {}  # by the event at its end; torch must not reuse the memory yet
         self._spare_events: list[Any] = []
         self._was_captured = False
         together(group, "load minitp's kernels", self._load)
@@ -107,8 +107,8 @@ class CudaExecutor(Executor):
         with self.gpu.current():
             if lease == 0:
                 self._follow_last_run()
-            elif lease in self._lease_streams and not torch.cuda.is_current_stream_capturing():
-                self.gpu.order(self._lease_streams[lease][0], self.gpu.streams()[0])
+            elif lease in self._lease_streams:
+                self._follow(self._lease_streams[lease][0])
 
     def launch(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
         self.control.poll()
@@ -133,7 +133,7 @@ class CudaExecutor(Executor):
                 return self.synchronize
             event = self._spare_events.pop() if self._spare_events else gpu.new_event()
             gpu.record(event, streams[0])
-        self._in_flight[event] = tensors
+        self._in_flight[event] = tensors, program  # the functions of its calls may hold more
         return partial(self._wait, event, callers[0])
 
     def _wait(self, event: Any, started_on: Stream) -> None:
@@ -145,12 +145,16 @@ class CudaExecutor(Executor):
         self._spare_events.append(event)
 
     def _follow_last_run(self) -> None:
-        """They share lease 0, also when the caller has changed streams in between. A capture starts on an idle GPU."""
-        main, is_captured = self.gpu.streams()[0], torch.cuda.is_current_stream_capturing()
-        last = self._last_main
-        if last is not None and last.cuda_stream != main.cuda_stream and self.gpu.is_capturing(last) == is_captured:
-            self.gpu.order(last, main)
-        self._last_main = main
+        """They share lease 0, also when the caller has changed streams in between."""
+        if self._last_main is not None:
+            self._follow(self._last_main)
+        self._last_main = self.gpu.streams()[0]
+
+    def _follow(self, stream: Stream) -> None:
+        """With the current stream. A capture starts on an idle GPU, and can depend on nothing outside it."""
+        main, is_capturing = self.gpu.streams()[0], self.gpu.is_capturing
+        if stream.cuda_stream != main.cuda_stream and is_capturing(stream) == is_capturing(main):
+            self.gpu.order(stream, main)
 
     def _linger(self) -> None:
         """At exit, stay until the last programs have ended: until then, peers may be using our memory.
@@ -160,7 +164,7 @@ class CudaExecutor(Executor):
         mains = [self._last_main, *(streams[0] for streams in self._lease_streams.values())]
         if self.control.in_step and not self.failure():
             with suppress(DriverError), self.gpu.current():
-                for main in filter(None, mains):
+                for main in filter(None, [*mains, self.gpu.streams()[0]]):  # the last is where graphs are replayed
                     self.gpu.finishes(main, self.control.timeout)
 
     def _load(self) -> None:

@@ -45,6 +45,11 @@ def launch_steps(
         gpu.order(streams[0], streams[index])
     for index, op, operands, _ in program:
         stream, tensors = streams[index], [] if isinstance(op, steps.Transfer) else bind(operands, slots)
+        if is_captured and isinstance(op, steps.Wait | steps.Barrier):
+            for other in signalling - {index}:  # a graph may run its branches in any order, unless it is told
+                gpu.order(streams[other], stream)
+        if isinstance(op, steps.Signal | steps.Barrier):
+            signalling.add(index)
         match op:
             case steps.Reduce(scale) if _suits_our_kernel(*tensors):
                 out, parts = tensors
@@ -66,11 +71,7 @@ def launch_steps(
             case steps.Signal(peer):
                 epochs["to", peer, index] += 1
                 gpu.submit(stream, flags.signal(index, peer, epochs["to", peer, index]))
-                signalling.add(index)
             case steps.Wait(peer, sender):
-                if is_captured:  # a graph may run its branches in any order, and has to be told to signal first
-                    for other in signalling - {index}:
-                        gpu.order(streams[other], stream)
                 epochs["from", peer, sender] += 1
                 gpu.submit(stream, flags.wait(index, peer, sender, epochs["from", peer, sender]), mark)
                 awaited.add((sender, peer))
@@ -89,5 +90,5 @@ def launch_steps(
 
 
 def _suits_our_kernel(out: Tensor, parts: Tensor) -> bool:
-    dense = out.is_contiguous() and parts[0].is_contiguous()
+    dense = out.is_contiguous() and parts[0].is_contiguous() and steps.holds_its_values(parts)
     return dense and out.dtype in launchers.DTYPES and len(parts) <= launchers.MOST_RANKS

@@ -1,7 +1,9 @@
 """Capture and replay, and a host that runs ahead, over the stand-in driver."""
 
+import gc
 import os
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -60,6 +62,49 @@ def test_the_check_of_replays_catches_an_executor_whose(stand_in, fault):
 
     with pytest.raises(minitp.RankError, match=r"not close|used memory that is freed"):
         stand_in(2, run, by_rank={1: {"slow": [0, 1, 2]}})
+
+
+def test_a_fifth_program_in_a_graph_waits_for_the_firsts_memory(stand_in):
+    def schedule(dev, out, x):
+        box = dev.symmetric_like(x)
+        box.local.copy_(x)
+        dev.main.barrier()
+        dev.main.pull(out, box.on(1 - dev.rank))
+
+    def run(group, driver):
+        xs = course.values(group, 0, 5, 1)
+        outs = torch.empty_like(xs)
+
+        def step():
+            for pending in [p2p.start(group, schedule, out, x) for out, x in zip(outs, xs, strict=True)]:
+                pending.wait()
+
+        step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        outs.zero_()
+        graph.replay()
+        return outs
+
+    assert_close(stand_in(2, run, by_rank={0: {"slow": range(5, 21)}}), [values(0, 5, 1)] * 2)
+
+
+def test_what_a_started_call_closes_over_lasts_until_the_wait(stand_in):
+    def run(group, driver):
+        x, kept = course.values(group, 0, 2), []
+
+        def schedule(dev):
+            weight = 2 * x
+            kept.append(weakref.ref(weight))
+            dev.main.call(lambda x: x * weight, torch.empty_like(x), x)
+
+        pending = p2p.start(group, schedule)
+        gc.collect()
+        is_alive = kept[0]() is not None
+        pending.wait()
+        return is_alive
+
+    assert stand_in(1, run) == [True]
 
 
 def test_a_warm_host_does_not_wait_for_its_peer_and_tells_it_once_per_op(stand_in, tmp_path):

@@ -5,10 +5,11 @@ from functools import partial
 
 from ..profiling.profiler import profile
 from ..ranks import Group
+from ..ranks.timing import Variants
 from ..stages import STAGES
 from . import workloads
 from .baselines import Stopwatch, without_transfers
-from .timing import BLOCKING, P2P_BLOCKING, PEER, Case, Record, Variants, compare, path_of
+from .timing import BLOCKING, P2P_BLOCKING, PEER, Case, Record, compare, path_of
 
 _SEQ, _BATCH = 256, 4
 _ALL = (*STAGES[:3], P2P_BLOCKING, *STAGES[3:])

@@ -15,7 +15,8 @@ from ..p2p.cuda.launch import enqueue
 from ..p2p.streams import Device
 from ..ranks import Group
 from ..ranks.devices import half_dtype
-from .timing import FLOOR, Case, Record, Variants, host_bound, interleave, summarise, verdict
+from ..ranks.timing import Variants, interleave
+from .timing import FLOOR, Case, Record, host_bound, summarise, verdict
 
 _SECONDS = 6.0
 _TARGET_BANDWIDTH = 0.9

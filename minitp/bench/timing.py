@@ -1,7 +1,6 @@
-"""Time several ways of doing one thing, fairly, on a machine whose speed drifts."""
+"""Time a case's variants on a paced link, and relate them to the floor."""
 
 import operator
-import random
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,13 +10,11 @@ from typing import Any
 
 from ..profiling.trace import kind_of_number
 from ..ranks import Group
+from ..ranks.timing import Variants, calls_per_sample, interleave, longest
 
 FLOOR, BLOCKING, P2P_BLOCKING, PEER = "no communication", "sequence", "p2p, blocking", "DTensor"
-_FEWEST_ROUNDS = 3
 _RECENT = 5
-_GPU_CALLS = 10  # to a sample, so that the host can run ahead of the GPU as it does in a model
 
-Variants = Mapping[str, Callable[[], object]]
 Record = dict[str, Any]
 
 
@@ -26,29 +23,6 @@ class Case:
     name: str
     shape: str
     measure: Callable[[Group, float], Record]  # given what share of its usual time it may take
-
-
-def interleave(
-    group: Group,
-    variants: Variants,
-    seconds: float = 0.0,
-    after_first: Callable[[list[float]], None] | None = None,
-    rounds: int = _FEWEST_ROUNDS,
-) -> dict[str, list[float]]:
-    """Run the variants in turn, for about `seconds` and at least `rounds` times. Every rank gets the same samples."""
-    samples: dict[str, list[float]] = {name: [] for name in variants}
-    if not variants:
-        return samples
-    first, *others = variants
-    order = random.Random(0)  # the same on every rank
-    while len(samples[first]) < rounds or _calls(group) * sum(map(sum, samples.values())) < seconds:
-        samples[first].append(_slowest_rank(group, variants[first]))
-        if after_first is not None:
-            after_first(samples[first])
-        order.shuffle(others)  # what ran just before leaves the caches warm or cold
-        for name in others:
-            samples[name].append(_slowest_rank(group, variants[name]))
-    return samples
 
 
 def compare(
@@ -73,7 +47,7 @@ def compare(
 
     def pace(floors: list[float]) -> None:
         if transfer_ratio is not None:
-            yardsticks.append(floors[-1] if part is None else _longest(group, part()))
+            yardsticks.append(floors[-1] if part is None else longest(group, part()))
             paces.append(moved / (transfer_ratio * median(yardsticks[-_RECENT:])))
             group.link_bandwidth = paces[-1]
 
@@ -141,9 +115,9 @@ def host_bound(group: Group, variants: Variants, record: Record) -> list[str]:
         group.transport.synchronize()
         group.control.agree("the start of a timing")
         start = time.perf_counter()
-        for _ in range(_calls(group)):
+        for _ in range(calls_per_sample(group)):
             call()
-        record["results"][name]["host_ms"] = 1e3 * (time.perf_counter() - start) / _calls(group)
+        record["results"][name]["host_ms"] = 1e3 * (time.perf_counter() - start) / calls_per_sample(group)
     group.transport.synchronize()
     names = [name for name, result in record["results"].items() if result["host_ms"] > 0.8 * result["median_ms"]]
     return [f"These times are the host's launches, and not the GPU's work: {'; '.join(names)}."] if names else []
@@ -151,22 +125,3 @@ def host_bound(group: Group, variants: Variants, record: Record) -> list[str]:
 
 def verdict(figure: float, target: float) -> str:
     return f"{figure:.2f}, against a target of {target:.2f}: {'met' if figure >= target else 'missed'}"
-
-
-def _slowest_rank(group: Group, call: Callable[[], object]) -> float:
-    """The seconds that the call takes, when all ranks start it together."""
-    group.transport.synchronize()
-    group.control.agree("the start of a timing")
-    start = time.perf_counter()
-    for _ in range(_calls(group)):
-        call()
-    group.transport.synchronize()
-    return _longest(group, time.perf_counter() - start) / _calls(group)
-
-
-def _longest(group: Group, seconds: float) -> float:
-    return max(group.control.agree("the end of a timing", vote=round(1e9 * seconds))) / 1e9
-
-
-def _calls(group: Group) -> int:
-    return _GPU_CALLS if group.transport.on_gpu else 1

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ..model import load_model
 from ..ranks import Group
+from ..ranks.timing import Variants
 from ..stages import Stage, all_gather_matmul, matmul_reduce_scatter, sequence
 from ..stages.ring import Ring
 from .baselines import BlockingP2P, without_transfers
-from .timing import BLOCKING, FLOOR, P2P_BLOCKING, PEER, Variants
+from .timing import BLOCKING, FLOOR, P2P_BLOCKING, PEER
 
 WIDTH = 1024
 Pass = Literal["forward", "backward", "step"]  # each includes those before it; the step is AdamW's

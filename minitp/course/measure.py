@@ -11,13 +11,14 @@ from torch.testing import assert_close
 
 from .. import profiling
 from ..bench.baselines import without_transfers
-from ..bench.timing import FLOOR, Variants, interleave
+from ..bench.timing import FLOOR
 from ..model import full_gradients, load_model
 from ..profiling import Trace
 from ..profiling.tables import format_table, noisy
 from ..profiling.trace import kind_of_number, label_of
 from ..ranks import Group, Ranks
 from ..ranks.link import check_positive
+from ..ranks.timing import Variants, interleave
 from ..stages import STAGES, Stage, resolve_stage
 from ..stages.sequence import Sequence
 from .busy import TOO_BUSY, busy_note, core_share

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bench.timing import interleave
 from ..p2p.runtime import why_unavailable
 from ..ranks import Group, RankError, Ranks
 from ..ranks.devices import automatic_choice, choose_device, describe_hardware, device_setting, half_dtype
 from ..ranks.launcher import check_size, launch_on_first_gpu
 from ..ranks.notebook import LessonRanks
+from ..ranks.timing import interleave
 from .busy import busy_note, core_share
 
 _RANK_COUNTS = ("2", "4", "8")  # the lessons' shapes divide by these

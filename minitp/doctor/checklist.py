@@ -6,11 +6,12 @@ from statistics import median
 
 import torch
 
-from ..bench.timing import host_bound, interleave, summarise
+from ..bench.timing import host_bound, summarise
 from ..model import clip_grad_norm_, load_model
 from ..profiling import profile
 from ..ranks import Group
 from ..ranks.devices import describe_hardware, half_dtype
+from ..ranks.timing import interleave
 from ..stages import STAGES, all_gather_matmul
 from .checks import close_gate
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from .. import __version__, p2p
-from ..bench.timing import interleave
 from ..p2p.cpu.workspace import free_memory
 from ..p2p.cuda.host.runner import compiler
 from ..p2p.cuda.nvrtc import nvrtc
@@ -20,6 +19,7 @@ from ..profiling.tables import format_table
 from ..ranks import Group, RankError, launch
 from ..ranks.devices import automatic_choice, describe_hardware, describe_processor
 from ..ranks.launcher import MOST_RANKS
+from ..ranks.timing import interleave
 
 _PULL_BYTES = {"cpu": 2**26, "cuda": 2**29}  # enough to outlast the host's work, also on NVLink
 

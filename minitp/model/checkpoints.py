@@ -1,5 +1,6 @@
 """Load models in the Hugging Face layout. A rank reads only its own slices."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from torch import Tensor
 from ..ranks import Group
 from ..ranks.devices import half_dtype, say
 from ..stages import Stage, resolve_stage
+from ..stages.async_tp import Async
+from ..stages.fused import FusedStage
 from ..stages.megatron import Megatron
 from ..stages.ops import DTYPES
 from . import builtin
@@ -23,6 +26,7 @@ from .config import Config, parse_config, parse_stop_tokens
 from .files import CONFIG, GENERATION, TOKENIZER, Files, read_json
 from .hub import NoNetwork
 from .llama import Llama
+from .planning import Microbatches, check_microbatches
 from .unsplit import Shard, shards
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -34,23 +38,42 @@ def load_model(
     group: Group,
     stage: str | Stage = "async",
     dtype: torch.dtype | None = None,
+    microbatches: Microbatches = 1,
+    regather: bool = False,
 ) -> Llama:
     """This rank's shards of a Llama or Qwen: from a folder, from the Hugging Face hub, or the small seeded "builtin".
 
     `stage` is one of `minitp.STAGES`, or a `Stage` of your own. `dtype` defaults to config.json's, and failing that
     to the weights' own; on a GPU without bfloat16, such as a T4, float16 takes its place.
+
+    With `ring` or `async`, a batch can go through the layers as several `microbatches`, each of whose transfers hide
+    behind the others' work. "auto" measures which count is fastest. `regather` saves memory: a projection keeps only
+    this rank's shard of its input, and backward gathers that again.
     """
     if not isinstance(group, Group):
         raise TypeError(f"expected a minitp Group, not {group!r}. minitp.init() makes one, also for a single process.")
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"dtype must be torch.float64, float32, bfloat16 or float16, not {dtype!r}.")
-    return model_from(files_of(folder_or_hub_id), group, stage, dtype)
+    check_microbatches(microbatches)
+    return model_from(files_of(folder_or_hub_id), group, stage, dtype, microbatches, regather)
 
 
-def model_from(files: Files | None, group: Group, stage: str | Stage, dtype: torch.dtype | None) -> Llama:
-    model = Llama(
-        read_config(files), resolve_stage(stage, group)
-    )  # before any weights are fetched: it refuses some splits
+def model_from(
+    files: Files | None,
+    group: Group,
+    stage: str | Stage,
+    dtype: torch.dtype | None,
+    microbatches: Microbatches = 1,
+    regather: bool = False,
+) -> Llama:
+    config, stage = read_config(files), resolve_stage(stage, group)
+    if regather or (microbatches == "auto" and isinstance(stage, Async)):
+        stage = copy.copy(stage)  # both change it, and the caller's may serve other models too
+    if regather:
+        if not isinstance(stage, FusedStage):
+            raise ValueError(f"regather needs the stage 'ring' or 'async', not {type(stage).__name__}.")
+        stage.regather = True
+    model = Llama(config, stage, microbatches)  # before any weights are fetched: it refuses some splits
     if files is None:
         slices = ((shard, builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
         return _fill(model, slices, dtype or torch.float32)

@@ -26,6 +26,8 @@ def check_tokens(
         raise TypeError(f"{name} must be a tensor of token ids, [batch, seq], not a {type(tokens).__name__}.")
     if tokens.dim() != 2 or not tokens.numel() or tokens.is_floating_point() or tokens.dtype == torch.bool:
         raise ValueError(f"{name} must be integers of shape [batch, seq], and not empty; got {describe(tokens)}.")
+    if not group.transport.has_values:
+        return tokens.to(group.device, torch.int64)
     is_captured = group.transport.on_gpu and torch.cuda.is_current_stream_capturing()
     if is_captured and tokens.device != group.device:
         raise ValueError(f"a CUDA graph would replay these same {name} for ever: keep them on {group.device}.")

@@ -6,6 +6,7 @@ after `backward()`, and an accumulated gradient is never summed twice.
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,11 +39,18 @@ class SplitLayer(nn.Module):
             sizes.append(len(size.spans[self.stage.group.rank]) if isinstance(size, Split) else size)
         setattr(self, name, nn.Parameter(torch.empty(sizes, device="meta")))
 
-    def on_residual(self, parameter: Tensor) -> Tensor:
-        """A whole parameter that acts on the residual stream, of which a rank may see only some tokens."""
-        return (
-            SumGradients.apply(parameter, self.stage.group_for_collectives) if self.stage.splits_tokens else parameter
-        )
+    def is_partial(self, name: str) -> bool:
+        """Whether other ranks hold some of this parameter too, and use it on other tokens or heads."""
+        return bool(self.splits[name][1].shared) if name in self.splits else self.stage.splits_tokens
+
+    def parameter(self, name: str) -> Tensor:
+        """For use in `forward`: its gradient will be complete."""
+        tensor = getattr(self, name)
+        if not self.is_partial(name):
+            return tensor
+        if name in self.splits:
+            return _SumSharedRows.apply(tensor, self.splits[name][1], self.stage.group_for_collectives)
+        return SumGradients.apply(tensor, self.stage.group_for_collectives)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(parameter.shape)}" for name, parameter in self.named_parameters())
@@ -59,11 +67,8 @@ class ColumnLinear(SplitLayer):
     def forward(self, x: Tensor) -> Tensor:
         return project(x, self)[0]
 
-    def parameter(self, name: str) -> Tensor:
-        tensor = getattr(self, name)
-        if name in self.splits and self.splits[name][1].shared:
-            return _SumSharedRows.apply(tensor, self.splits[name][1], self.stage.group_for_collectives)
-        return tensor
+    def is_partial(self, name: str) -> bool:
+        return name in self.splits and super().is_partial(name)  # its outputs have all the tokens
 
 
 def project(x: Tensor, *linears: ColumnLinear) -> list[Tensor]:
@@ -85,7 +90,7 @@ class RowLinear(SplitLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.stage.row(x, self.weight.T)
-        return y if self.bias is None else y + self.on_residual(self.bias)  # after the sum, so it counts once
+        return y if self.bias is None else y + self.parameter("bias")  # after the sum, so it counts once
 
 
 class VocabEmbedding(SplitLayer):
@@ -96,12 +101,14 @@ class VocabEmbedding(SplitLayer):
         self.pad_row = pad_token - self.words.start if pad_token is not None and pad_token in self.words else None
 
     def forward(self, tokens: Tensor) -> Tensor:
+        summing = ScatterTokens if self.stage.splits_tokens else SumPartials
+        return summing.apply(self.look_up(tokens), self.stage.group_for_collectives)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        """[seq, batch] -> [seq, batch, dim] partial: zeros for the words of other ranks."""
         rows, mine = local_rows(tokens, self.words)
         table = self.weight if self.words else F.pad(self.weight, (0, 0, 0, 1))  # a rank may hold no words at all
-        partial = F.embedding(rows, table, self.pad_row).masked_fill(~mine[..., None], 0)  # [seq, batch, dim]
-        return (ScatterTokens if self.stage.splits_tokens else SumPartials).apply(
-            partial, self.stage.group_for_collectives
-        )
+        return F.embedding(rows, table, self.pad_row).masked_fill(~mine[..., None], 0)
 
 
 def local_rows(tokens: Tensor, words: range) -> tuple[Tensor, Tensor]:
@@ -117,7 +124,7 @@ class RMSNorm(SplitLayer):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalise(x) * self.on_residual(self.weight)
+        return self.normalise(x) * self.parameter("weight")
 
     def normalise(self, x: Tensor) -> Tensor:
         wide = at_least_float32(x)
@@ -127,13 +134,8 @@ class RMSNorm(SplitLayer):
 class HeadNorm(RMSNorm):
     """Qwen3's norm of q and k. All heads share its weight, so a rank with only some heads has a partial gradient."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = (
-            SumGradients.apply(self.weight, self.stage.group_for_collectives)
-            if self.stage.splits_features
-            else self.weight
-        )
-        return self.normalise(x) * weight  # [batch, heads/tp, seq, head_dim]
+    def is_partial(self, name: str) -> bool:
+        return self.stage.splits_features
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -151,12 +153,19 @@ class _SumSharedRows(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        shared, span = ctx.split.shared, ctx.split.spans[ctx.group.rank]
-        first, last = bisect_left(shared, span.start), bisect_left(shared, span.stop)  # ours, of all the shared rows
-        # They are our first head, our last, or both. Slices pick them; a list would have to be sent to the GPU.
-        leading = sum(index - span.start == place for place, index in enumerate(shared[first:last]))
-        trailing_from = len(grad) - (last - first - leading)
-        partial = grad.new_zeros(len(shared), *grad.shape[1:])
-        partial[first:last] = torch.cat([grad[:leading], grad[trailing_from:]])
-        summed = ctx.group.all_reduce(partial)[first:last]
-        return torch.cat([summed[:leading], grad[leading:trailing_from], summed[leading:]]), None, None
+        partial, put_back = shared_rows(grad, ctx.split, ctx.group.rank)
+        return put_back(ctx.group.all_reduce(partial)), None, None
+
+
+def shared_rows(grad: Tensor, split: Split, rank: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """This rank's gradient for every row that any ranks share, and what puts the sum of those back into `grad`."""
+    shared, span = split.shared, split.spans[rank]
+    first, last = bisect_left(shared, span.start), bisect_left(shared, span.stop)  # ours, of all the shared rows
+    # They are our first head, our last, or both. Slices pick them; a list would have to be sent to the GPU.
+    leading = sum(index - span.start == place for place, index in enumerate(shared[first:last]))
+    trailing_from = len(grad) - (last - first - leading)
+    partial = grad.new_zeros(len(shared), *grad.shape[1:])
+    partial[first:last] = torch.cat([grad[:leading], grad[trailing_from:]])
+    return partial, lambda summed: torch.cat(
+        [summed[first : first + leading], grad[leading:trailing_from], summed[first + leading : last]]
+    )

@@ -4,21 +4,31 @@ Activations are [seq, batch, dim], so that a rank's slice of the sequence is one
 comments show the most split case; under `naive` and `megatron` some of those dimensions are whole.
 """
 
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..ranks.eager import eager
 from ..stages import Stage
+from ..stages.async_tp import Async
+from ..stages.autograd import autocast_dtype
 from ..stages.collectives import GatherFeatures
-from .cache import KVCache
+from .cache import EarlierTokens, KVCache
 from .config import Config
 from .files import Files
 from .inputs import check_tokens
+from .interleaved import Interleaved
 from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, VocabEmbedding, at_least_float32, project
 from .layout import Layout, lay_out
 from .loss import IGNORED, vocab_parallel_loss
+from .planning import Microbatches, Plan, Planner
 
 Rotation = tuple[Tensor, Tensor]  # the cosine and sine of RoPE's angles, each [seq, head_dim / 2]
 
@@ -36,25 +46,38 @@ class Attention(nn.Module):
         self.kv_of_head = torch.tensor(layout.kv_of_head, device=stage.group.device)  # a list would be sent every time
 
     def forward(self, x: Tensor, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
-        q, k, v = (
-            rearrange(y, "seq batch (head d) -> batch head seq d", d=self.head_dim)
-            for y in project(x, self.q_proj, self.k_proj, self.v_proj)  # [seq, batch, heads/tp * head_dim]
-        )
-        q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
+        q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)  # [seq, batch, heads/tp * head_dim]
+        return self.o_proj(self.mix(q, k, v, rotation=rotation, cache=cache))  # [seq/tp, batch, dim]
+
+    def mix(
+        self,
+        *qkv: Tensor,
+        rotation: Rotation,
+        cache: KVCache | EarlierTokens | None,
+        apply: Callable[[Any, Tensor], Tensor] = operator.call,
+    ) -> Tensor:
+        """All that lies between the projections. None of it communicates. `apply` applies a norm."""
+        q, k, v = (rearrange(y, "seq batch (head d) -> batch head seq d", d=self.head_dim) for y in qkv)
+        q, k = rotate(apply(self.q_norm, q), rotation), rotate(apply(self.k_norm, k), rotation)
         if cache is not None:
             k, v = cache.extend(self, k, v)
-        mixed = attend(q, k.index_select(1, self.kv_of_head), v.index_select(1, self.kv_of_head), self.window)
-        return self.o_proj(rearrange(mixed, "batch head seq d -> seq batch (head d)"))  # [seq/tp, batch, dim]
+        k, v = k.index_select(1, self.kv_of_head), v.index_select(1, self.kv_of_head)
+        mixed = attend(q, k, v, self.window, cache.masks if cache else None)
+        return rearrange(mixed, "batch head seq d -> seq batch (head d)")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, masks: dict[object, Tensor] | None = None) -> Tensor:
     """Causal attention. The queries are those of the last tokens, and each sees at most `window` keys."""
     queries, keys = q.shape[2], k.shape[2]
     if queries == keys <= (window or keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    positions = torch.arange(keys, device=q.device)
-    age = positions[-queries:, None] - positions  # [queries, keys]
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=(age >= 0) & (age < (window or keys)))
+    masks = {} if masks is None else masks
+    if (queries, keys, window) not in masks:
+        positions = torch.arange(keys, device=q.device)
+        age = positions[-queries:, None] - positions  # [queries, keys]
+        hidden = (age < 0) | (age >= (window or keys))
+        masks[queries, keys, window] = torch.zeros_like(age, dtype=autocast_dtype(q)).masked_fill_(hidden, -math.inf)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=masks[queries, keys, window])
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -72,7 +95,10 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = project(x, self.gate_proj, self.up_proj)  # [seq, batch, hidden/tp]
-        return self.down_proj(F.silu(gate) * up)  # [seq/tp, batch, dim]
+        return self.down_proj(self.mix(gate, up))  # [seq/tp, batch, dim]
+
+    def mix(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
 
 
 class Block(nn.Module):
@@ -100,10 +126,7 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         x = self.embed_tokens(tokens)  # [seq, batch] -> [seq/tp, batch, dim]
-        start = 0 if cache is None else cache.length
-        positions = torch.arange(start, start + len(tokens), device=x.device, dtype=torch.float32)
-        angles = torch.outer(positions, self.frequencies)
-        rotation = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        rotation = self.rotation(0 if cache is None else cache.length, len(tokens), x.dtype)
         for layer in self.layers:
             if self.recompute and cache is None:
                 x = checkpoint(layer, x, rotation, use_reentrant=False)
@@ -111,23 +134,31 @@ class Decoder(nn.Module):
                 x = layer(x, rotation, cache)
         return self.norm(x)
 
+    def rotation(self, start: int, length: int, dtype: torch.dtype) -> Rotation:
+        positions = torch.arange(start, start + length, device=self.frequencies.device, dtype=torch.float32)
+        angles = torch.outer(positions, self.frequencies)
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+
 
 class Llama(nn.Module):
     """This rank's shards of a Llama. Every rank calls it with the same tokens. `minitp.load_model` makes it."""
 
-    def __init__(self, config: Config, stage: Stage) -> None:
+    def __init__(self, config: Config, stage: Stage, microbatches: Microbatches = 1) -> None:
         super().__init__()
         layout = lay_out(config, stage)
         self.config, self.stage = config, stage
         self._files: Files | None = None  # what it was loaded from
-        self._has_run = False
+        self._has_run, self._planner = False, Planner(microbatches, stage)
+        self.plan = Plan(1, getattr(stage, "chunks", None))  # of the latest call
         self.model = Decoder(config, layout, stage)
         self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
         self._tie()
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank."""
-        logits = self._whole(self._logits(self._checked(tokens, "tokens")))
+        tokens = self._checked(tokens, "tokens")
+        count = self._follow(self._plan(tokens))
+        logits = self._whole(self._logits(tokens) if count == 1 else self._interleaved(tokens, None, count))
         return rearrange(logits, "seq batch vocab -> batch seq vocab").contiguous()
 
     def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
@@ -135,6 +166,11 @@ class Llama(nn.Module):
         tokens, labels = self._checked(tokens, "tokens"), self._checked(labels, "labels", IGNORED)
         if labels.shape != tokens.shape:
             raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
+        return self._loss(tokens, labels, self._plan(tokens))
+
+    def _loss(self, tokens: Tensor, labels: Tensor, plan: Plan) -> Tensor:
+        if (count := self._follow(plan)) > 1:
+            return self._interleaved(tokens, labels, count) / (labels != IGNORED).sum()
         logits = self._logits(tokens)
         if self.stage.splits_features:
             return vocab_parallel_loss(
@@ -145,13 +181,33 @@ class Llama(nn.Module):
     def _logits(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         """[batch, seq] -> [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
         seq = tokens.shape[1]
-        # Pad the end so that the ranks get equal slices. Attention is causal, so no real token sees the padding.
-        padding = -seq % self.stage.group.size if self.stage.splits_tokens else 0
-        logits = self.lm_head(self.model(F.pad(tokens, (0, padding)).T, cache))
+        logits = self.lm_head(self.model(self._padded(tokens), cache))
         self._has_run = True
         if cache is not None:
             cache.length += seq
-        return logits[:seq] if padding else logits
+        return logits[:seq] if len(logits) > seq else logits
+
+    @eager
+    def _interleaved(self, tokens: Tensor, labels: Tensor | None, count: int) -> Tensor:
+        """`_logits` in microbatches; or with labels, the sum of the tokens' losses."""
+        step, self._has_run = Interleaved(self, self._padded(tokens), count), True
+        return step.logits()[: tokens.shape[1]] if labels is None else step.summed_loss(self._padded(labels, IGNORED))
+
+    def _padded(self, tokens: Tensor, value: int = 0) -> Tensor:
+        """[batch, seq] -> [seq, batch], so that the ranks get equal slices. No real token sees what comes after it."""
+        padding = -tokens.shape[1] % self.stage.group.size if self.stage.splits_tokens else 0
+        return F.pad(tokens, (0, padding), value=value).T
+
+    @eager
+    def _plan(self, tokens: Tensor) -> Plan:
+        batch, seq = tokens.shape
+        return self._planner.plan(self, seq + -seq % self.stage.group.size, batch)
+
+    def _follow(self, plan: Plan) -> int:
+        if plan.chunks != self.plan.chunks and isinstance(self.stage, Async):
+            self.stage.chunks = plan.chunks
+        self.plan = plan
+        return plan.microbatches
 
     def _whole(self, logits: Tensor) -> Tensor:
         return GatherFeatures.apply(logits, self.stage.group_for_collectives) if self.stage.splits_features else logits

@@ -70,25 +70,29 @@ class Executor(ABC):
             return 0
         return choose_chunks(costs, self.size, moved.shape[0], moved.shape[1], weight_elements, moved.itemsize)
 
-    def replay(self, schedule: Callable[..., None], /, *args: object) -> None:
+    def replay(self, schedule: Callable[..., None], /, *args: object, lease: int = 0) -> Callable[[], None]:
         """Run one of the package's own schedules, on which the ranks have just agreed. It is traced once per shape."""
         tensors: list[Tensor] = []
         key = schedule, signature(args, tensors)
         try:
             if (program := self._programs.get(key)) is None:
                 program = remember(self._programs, key, self._trace_own(schedule, args, tensors))
-            self.begin(0, None)
-            self._submit(program, tensors + self._buffers(program), 0)
+            self.begin(lease, None)
+            return self._submit(program, tensors + self._buffers(program, lease), lease)
         except BaseException:
             self.control.abort()  # peers must not wait for signals that will never come
             raise
+
+    def start_replay(self, call: str, schedule: Callable[..., None], /, *args: object) -> Pending:
+        """`start`, for one of the package's own schedules. It sends all that it has to before it waits for anything."""
+        self.agree(call)
+        return Pending(self.replay(schedule, *args, lease=self._next_lease()))
 
     def run(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         self._trace_and_submit(0, schedule, args, kwargs)
 
     def start(self, schedule: Callable[..., None], /, *args: object, **kwargs: object) -> Pending:
-        self._starts += 1
-        return Pending(self._trace_and_submit(1 + (self._starts - 1) % (LEASES - 1), schedule, args, kwargs))
+        return Pending(self._trace_and_submit(self._next_lease(), schedule, args, kwargs))
 
     def failure(self) -> str | None:
         """What went wrong after a program had been launched, if anything."""
@@ -168,8 +172,12 @@ class Executor(ABC):
             self.control.abort()
             raise
 
-    def _buffers(self, program: Program) -> list[Tensor]:
-        return [self._allocate(0, buffer) for buffer in program.buffers]
+    def _next_lease(self) -> int:
+        self._starts += 1
+        return 1 + (self._starts - 1) % (LEASES - 1)
+
+    def _buffers(self, program: Program, lease: int) -> list[Tensor]:
+        return [self._allocate(lease, buffer) for buffer in program.buffers]
 
     def _allocate(self, lease: int, buffer: Buffer) -> Tensor:
         shape, dtype, offset = buffer
@@ -182,8 +190,8 @@ class Executor(ABC):
         monitor = self._monitor
         if monitor.counters:
             monitor.count(program.name, program.moved_bytes)
-        if program.symmetric_bytes > monitor.symmetric_bytes:
-            monitor.symmetric_bytes = program.symmetric_bytes
+        if program.symmetric_bytes > monitor.symmetric_bytes[lease]:
+            monitor.symmetric_bytes[lease] = program.symmetric_bytes
         return self.launch(program, tensors, lease)
 
 

@@ -142,3 +142,26 @@ def multiply_and_scatter(
     dev.join()  # every part is here
     dev.main.reduce(out, parts, scale)
     dev.main.barrier()  # nobody overwrites `owed` while a peer still reads it
+
+
+def push_all_gather(dev: Device, gathered: Tensor, shard: Tensor) -> None:
+    """`all_gather`, to be started beside other work. A rank sends at once, however far behind its peers are."""
+    inbox = dev.symmetric_like(gathered)
+    dev.main.copy(gathered[dev.rank], shard)
+    for peer in dev.peers():
+        dev.main.push(inbox.on(peer)[dev.rank], gathered[dev.rank])
+    dev.main.barrier()  # every rank's shard has now landed
+    for peer in dev.peers():
+        dev.main.copy(gathered[peer], inbox.local[peer])
+    dev.main.barrier()  # nobody pushes into `inbox` again while we still read it
+
+
+def push_reduce_scatter(dev: Device, out: Tensor, partial: Tensor) -> None:
+    """The same for `reduce_scatter`. `partial` is contiguous."""
+    inbox = dev.symmetric_like(partial)
+    dev.main.copy(inbox.local[dev.rank], partial[dev.rank])
+    for peer in dev.peers():
+        dev.main.push(inbox.on(peer)[dev.rank], partial[peer])
+    dev.main.barrier()  # what every rank owes us has now landed
+    dev.main.reduce(out, inbox.local)
+    dev.main.barrier()  # nobody pushes into `inbox` again while we still read it

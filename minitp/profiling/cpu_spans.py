@@ -8,10 +8,24 @@ from typing import Any
 from ..ranks.monitor import Span
 
 
-def cpu_spans(rank: int, events: Iterable[Any], when: Callable[[Any], float], noted: list[Span]) -> list[Span]:
+def cpu_spans(
+    rank: int,
+    events: Iterable[Any],
+    when: Callable[[Any], float],
+    noted: list[Span],
+    switches: list[tuple[float, str | None]],
+) -> list[Span]:
     def span_of(event: Any) -> Span:
         start, name = when(event), event.name().removeprefix("aten::")
-        return Span(rank, "main", "compute", name, start, start + event.duration_ns() / 1e9)
+        before = bisect_left(switches, start + event.duration_ns() / 2e9, key=lambda switch: switch[0])
+        return Span(
+            rank,
+            (before and switches[before - 1][1]) or "main",
+            "compute",
+            name,
+            start,
+            start + event.duration_ns() / 1e9,
+        )
 
     operators = [span_of(event) for event in events if event.name().startswith("aten::")]
     return noted + _not_noted(_outermost(operators), noted)

@@ -7,6 +7,7 @@ rank's copier, the paced link or a wait for a peer, so the group notes those its
 import os
 import pickle
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
@@ -57,7 +58,7 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
         for _ in range(2):  # the first marker is slow
             with profiler.record_function(_MARKER):
                 began = time.monotonic()
-        monitor.spans, monitor.symmetric_bytes, monitor.unseen_frees = noted, 0, []
+        monitor.spans, monitor.symmetric_bytes, monitor.unseen_frees, monitor.switches = noted, Counter(), [], []
         try:
             with group.count() as traffic:
                 call()
@@ -82,12 +83,12 @@ def _record(group: Group, call: Callable[[], object]) -> tuple[float, list[Span]
         ]  # the GPU sees no gloo
     else:
         on_this_thread = (event for event in events if event.start_thread_id() == marker.start_thread_id())
-        spans = cpu_spans(group.rank, on_this_thread, when, noted)
+        spans = cpu_spans(group.rank, on_this_thread, when, noted, monitor.switches)
     memory = (e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == group.device.type)
     changes = [(when(event), event.nbytes()) for event in memory]
     changes += [(moment, -nbytes) for moment, nbytes in monitor.unseen_frees if not group.transport.on_gpu]
     peak = max(accumulate((nbytes for _, nbytes in sorted(changes)), initial=0))
-    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, monitor.symmetric_bytes)
+    summary = RankSummary(ended - began, dict(traffic.calls), traffic.bytes, peak, monitor.symmetric_bytes.total())
     return began, _one_at_a_time(spans), summary
 
 

@@ -33,7 +33,7 @@ class RankSummary:
     calls: dict[str, int]
     bytes: int  # received
     peak_memory: int  # the most that the call's own tensors held at once
-    workspace: int  # the symmetric memory that its largest op needed
+    workspace: int  # the symmetric memory that its ops needed: the largest in each lease
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,9 @@ class Monitor:
         self.rank, self.link = rank, Link(None, timeout)
         self.counters: list[Traffic] = []  # one for each open `with group.count()`
         self.spans: list[Span] | None = None  # a list only while a profile runs
-        self.symmetric_bytes = 0  # the most that one schedule has asked for
+        self.symmetric_bytes = Counter[int]()  # by lease: the most that one schedule has asked for
+        self.lane: str | None = None  # whose work the caller is doing, if not simply `main`'s: a microbatch's, say
+        self.switches: list[tuple[float, str | None]] = []  # when that changed, while a profile runs
         self.unseen_frees: list[tuple[float, int]] = []  # (when, bytes); see `watch_frees`
         self._watched = weakref.WeakSet[UntypedStorage]()
 
@@ -62,6 +64,11 @@ class Monitor:
     def _freed(self, profiled_thread: int, nbytes: int) -> None:
         if threading.get_ident() != profiled_thread:
             self.unseen_frees.append((time.monotonic(), nbytes))
+
+    def switch_lane(self, lane: str | None) -> None:
+        self.lane = lane
+        if self.spans is not None:
+            self.switches.append((time.monotonic(), lane))
 
     def count(self, op: str, nbytes: int) -> None:
         for traffic in self.counters:

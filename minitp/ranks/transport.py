@@ -12,6 +12,8 @@ class Transport(ABC):
     """By the time a collective is called here, its input is checked and detached, and the ranks have agreed on it."""
 
     has_nccl = False
+    has_values = True
+    """Or are its tensors only shapes, as the checker's are?"""
     via_host = False
     """Do a GPU's tensors travel through host memory, where no GPU profiler sees them?"""
     competes_for_cores = False

@@ -3,6 +3,7 @@
 After PyTorch's async tensor parallelism (2024). The schedules themselves are in `minitp.p2p.schedules`.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from numbers import Integral
 
@@ -17,7 +18,7 @@ from ..p2p.transport import over_symmetric_memory
 from ..ranks import Group
 from ..ranks.errors import described
 from ..ranks.sums import is_half
-from .fused import FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
+from .fused import Arrival, FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
 
 __all__ = ["Async"]
 
@@ -52,6 +53,29 @@ class Async(FusedStage):
             p2p.replay(schedules.reduce_scatter, out, sum_of_products(xs, weights), scale)
             multiply_all(meanwhile)
         return out
+
+    def start_gather(self, shard: Tensor) -> Arrival:
+        gathered = shard.new_empty(self.group.size * len(shard), *shard.shape[1:])
+        return self._start(gathered, schedules.push_all_gather, gathered.view(self.group.size, *shard.shape), shard)
+
+    def start_scatter(self, partial: Tensor) -> Arrival:
+        by_owner = partial.contiguous().unflatten(0, (self.group.size, -1))
+        out = partial.new_empty(by_owner.shape[1:])
+        return self._start(out, schedules.push_reduce_scatter, out, by_owner)
+
+    def flops_per_byte(self, dtype: torch.dtype) -> float:
+        costs = executor(self.group).costs(dtype)
+        return super().flops_per_byte(dtype) if costs is None else costs.flops / costs.link_bandwidth
+
+    def _start(self, result: Tensor, schedule: Callable[..., None], out: Tensor, x: Tensor) -> Arrival:
+        call = f"a microbatch's {schedule.__name__} of {described(x.dtype, x.shape)}"
+        pending = executor(self.group).start_replay(call, schedule, out, x.detach())
+
+        def arrival() -> Tensor:
+            pending.wait()
+            return result
+
+        return arrival
 
     def _gather_gradient(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> list[Tensor]:
         has_own_gather = type(self).gather_and_multiply is not Async.gather_and_multiply  # a subclass may

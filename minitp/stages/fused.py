@@ -5,6 +5,7 @@ Each op's input gradient is the other op, so a stage that can overlap the two fo
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..ranks.eager import eager
+from ..ranks.sums import sum_partials
 from .autograd import autocast, first_order
 from .stage import Stage
 
@@ -19,12 +21,15 @@ __all__ = ["FusedStage"]
 
 Product = tuple[Tensor, Tensor, Tensor]  # (out, a, b): a matmul that needs no communication
 TokenSum = tuple[Tensor, Tensor]  # (out, x): out = x^T @ what is gathered, which is a weight's gradient
+Arrival = Callable[[], Tensor]  # waits for a transfer that has been started, and gives its result
 
 
 class FusedStage(Stage):
     """`sequence`, with the order of transfers and matmuls left to a subclass. Tokens are flattened into rows."""
 
     splits_tokens = True
+    regather = False
+    """Keep only this rank's shard of `column`'s input for backward, and gather it again there."""
 
     @abstractmethod
     def gather_and_multiply(self, shard: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -58,6 +63,26 @@ class FusedStage(Stage):
             y = _MatmulScatter.apply(self, autocast(by_owner), autocast(weight), scale)
         return y.view(rows // size, *between, y.shape[-1]) if between else y
 
+    def start_gather(self, shard: Tensor) -> Arrival:
+        """[seq/tp, ...] -> [seq, ...]. This and the next are for microbatches, which find other work meanwhile."""
+        arrive = self._start_exchange([shard] * self.group.size)
+        return lambda: torch.cat(arrive())
+
+    def start_scatter(self, partial: Tensor) -> Arrival:
+        """[seq, ...] partial -> [seq/tp, ...]"""
+        arrive = self._start_exchange(partial.chunk(self.group.size))
+        return lambda: sum_partials(arrive())
+
+    def flops_per_byte(self, dtype: torch.dtype) -> float:
+        """How much arithmetic it takes to hide one byte. Where that is not known, more than there ever is."""
+        return 1e9
+
+    def _start_exchange(self, owed: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Send owed[p] to rank p. Returns what waits for what each rank owes us."""
+        rank, size = self.group.rank, self.group.size
+        arrivals = {(rank - by) % size: self.group.shift(owed[(rank + by) % size], by) for by in range(1, size)}
+        return lambda: [owed[rank] if source == rank else arrivals[source]() for source in range(size)]
+
     def _gather_gradient(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> list[Tensor]:
         """The products of `gather_and_multiply`. The same gather serves `sums`."""
         gathered, ys = self.gather_and_multiply(shard, weights)
@@ -73,23 +98,24 @@ class _GatherMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stage: FusedStage, shard: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         gathered, ys = stage.gather_and_multiply(shard, list(weights))
-        ctx.stage = stage
-        ctx.save_for_backward(gathered if any(ctx.needs_input_grad[2:]) else None, *weights)
+        ctx.stage, ctx.regathers = stage, stage.regather
+        kept = shard if stage.regather else gathered
+        ctx.save_for_backward(kept if any(ctx.needs_input_grad[2:]) else None, *weights)
         return tuple(ys)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grad_ys: Tensor) -> tuple[Tensor | None, ...]:
-        gathered, *weights = ctx.saved_tensors
+        kept, *weights = ctx.saved_tensors
         _, shard_needs_grad, *weights_need_grad = ctx.needs_input_grad
         grad_weights = [
             torch.empty_like(w) if needs else None for w, needs in zip(weights, weights_need_grad, strict=True)
         ]
-        products = [
-            (grad_weight, gathered.flatten(0, 1).T, grad_y.flatten(0, 1))
-            for grad_weight, grad_y in zip(grad_weights, grad_ys, strict=True)
-            if grad_weight is not None
-        ]
+        wanted = [(out, grad_y) for out, grad_y in zip(grad_weights, grad_ys, strict=True) if out is not None]
+        if wanted and ctx.regathers:  # the weight gradients hide that gather, so none is left to hide the scatter
+            ctx.stage._gather_gradient(kept, [], [(out.T, grad_y) for out, grad_y in wanted])
+            wanted = []
+        products = [(out, kept.flatten(0, 1).T, grad_y.flatten(0, 1)) for out, grad_y in wanted]
         if not shard_needs_grad:
             multiply_all(products)
             return None, None, *grad_weights

@@ -25,7 +25,7 @@ def test_rounds_are_interleaved_and_paced_by_the_recent_floor(pool):
             group.link_bandwidth = bandwidth
             return script[log[-1][0]].pop(0)
 
-        with mock.patch.object(timing, "_slowest_rank", scripted):
+        with mock.patch("minitp.ranks.timing._slowest_rank", scripted):
             record = timing.compare(group, {name: variant(name) for name in script}, transfer_ratio=2.0, seconds=0)
         return record, [entry for entry in log if entry[0] != FLOOR], group.link_bandwidth
 
@@ -49,7 +49,7 @@ def test_a_part_of_the_floor_can_set_the_pace(pool):
     def run(group):
         laps = iter([100.0, 1.0 + group.rank, 2.0, 8.0])  # the first is the warm-up's
         variants = {FLOOR: lambda: None, BLOCKING: lambda: group.all_gather(torch.zeros(25))}
-        with mock.patch.object(timing, "_slowest_rank", return_value=50.0):
+        with mock.patch("minitp.ranks.timing._slowest_rank", return_value=50.0):
             return timing.compare(group, variants, 3.0, seconds=0, part=lambda: next(laps))["transfer_ms"]
 
     assert pool(2).run(run) == [pytest.approx(6000)] * 2

@@ -105,7 +105,7 @@ def record(call: Call, size: int, runs: int = 1, alike: bool = False) -> Recordi
     steps, copies = [log.steps for log in logs], size // len(logs)
     for rank in range(len(steps), size):
         steps.append([_turned(step, rank, size) for step in steps[0]])
-    peaks, workspace = [log.peak_bytes for log in logs], [group.monitor.symmetric_bytes for group in groups]
+    peaks, workspace = [log.peak_bytes for log in logs], [group.monitor.symmetric_bytes.total() for group in groups]
     most_chunks = groups[0].transport.executor.most_chunks
     return Recording(steps, traffic * copies, peaks * copies, workspace * copies, most_chunks)
 

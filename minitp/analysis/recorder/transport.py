@@ -14,6 +14,8 @@ from .steps import LINK, MAIN
 class RecordingTransport(Transport):
     """Its collectives are single steps on `main`, as NCCL's are."""
 
+    has_values = False
+
     def __init__(self, log: StepLog, size: int, monitor: Monitor) -> None:
         super().__init__(log.rank, size, torch.device("meta"))
         self._log, self._monitor = log, monitor

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import p2p
-from ...bench.timing import interleave
 from ...p2p.cpu.workspace import free_memory
 from ...p2p.runtime import executor, why_unavailable
 from ...ranks import Group, Ranks
 from ...ranks.devices import describe_processor
+from ...ranks.timing import interleave
 from .hardware import Hardware, load_hardware
 
 _STEPS = 64

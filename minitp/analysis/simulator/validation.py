@@ -6,9 +6,9 @@ from statistics import median
 
 import torch
 
-from ...bench.timing import interleave
 from ...profiling.tables import format_table
 from ...ranks import Group
+from ...ranks.timing import interleave
 from ...stages import all_gather_matmul, matmul_reduce_scatter
 from ...stages.async_tp import Async
 from ...stages.sequence import Sequence

@@ -43,7 +43,7 @@ def _box_races(t: Trial) -> None:
     def program(group: Group) -> object:
         out = blank(_LENGTHS[0], _WIDTH)
         p2p.run(group, t["pass_through"], out, given(*out.shape), _BOX)
-        if (used := group.monitor.symmetric_bytes) > 512:  # one box, rounded up as the workspace does
+        if (used := group.monitor.symmetric_bytes.total()) > 512:  # one box, rounded up as the workspace does
             raise Mistake(f"It asks for {used:,} bytes of symmetric memory, which is more than the one box.")
         return out
 

@@ -120,6 +120,13 @@ def _move(op: Any, operands: Sequence[Operand], tensors: list[Tensor], arenas: l
     ctypes.memmove(addresses[0], addresses[1], out.nbytes)
 
 
+def legs(plan: Plan) -> tuple[int, int]:
+    """How many of `main`'s tasks come before its first wait for a peer, and how many before the lease's closing."""
+    tasks = plan.tasks[0]
+    closing = next(n for n, task in enumerate(tasks) if task.kind == _SEND and task.what >> 33 == _CLOSING)
+    return next((n for n, task in enumerate(tasks) if task.kind == _RECEIVE), closing), closing
+
+
 class Engine:
     """One run of one program. The first error of either thread ends both."""
 
@@ -129,18 +136,13 @@ class Engine:
         self._name, self._plan, self._tensors, self._arenas = name, plan, tensors, arenas
         self._signals, self._monitor = signals, monitor
         self._failure: BaseException | None = None
+        self._lane = monitor.lane if signals.lease else None
         self._left = [len(tasks) for tasks in plan.tasks]
         self._done = [0] * len(plan.tasks)
         self._clocks = [[0.0] * (count + 1) for count in self._left]  # by stream: its clock after so many tasks
 
     def run(self, on_copier_thread: Callable[..., object]) -> None:
-        for arena in self._arenas:
-            if not arena.addresses:
-                arena.share(self._signals)
-        began = time.monotonic()
-        for clock in self._clocks:
-            clock[0] = began
-        self._arrived = self._signals.begin_program()
+        self.begin()
         if self._left[COPIER]:
             on_copier_thread(self._serve, 1, [COPIER])
         self._serve(0, [0, 1, 2])  # `main` is the last to end
@@ -148,6 +150,21 @@ class Engine:
             raise self._failure
         if (end := self._clocks[0][-1]) > time.monotonic():
             sleep_until(end)
+
+    def begin(self) -> None:
+        for arena in self._arenas:
+            if not arena.addresses:
+                arena.share(self._signals)
+        began = time.monotonic()
+        for clock in self._clocks:
+            clock[0] = began
+        self._arrived = self._signals.begin_program()
+
+    def run_until(self, tasks: int) -> None:
+        """In place of `run`, for a program of `main` alone: go on until so many of its tasks are done."""
+        self._left[0] = tasks - self._done[0]
+        while self._left[0] > 0:
+            self._advance(0, [0])
 
     def _serve(self, thread: int, streams: list[int]) -> None:
         try:
@@ -180,7 +197,7 @@ class Engine:
                     ended = self._clocks[what][on]
                 elif (on, what) in arrived:
                     ended = arrived[on, what]
-                    if self._monitor.spans is not None and ended > ready:
+                    if self._monitor.spans is not None and ended > ready and what >> 33 != _CLOSING:
                         self._note(stream, "wait", f"wait for rank {on}", ready, ended)
                 else:
                     missing += [(on, what, ready)]
@@ -234,7 +251,7 @@ class Engine:
         return due
 
     def _note(self, stream: int, *span: Any) -> None:
-        self._monitor.note(lane_name(stream, self._signals.lease), *span)
+        self._monitor.note(self._lane or lane_name(stream, self._signals.lease), *span)
 
     def _give_up(self, thread: int, peer: int, number: int) -> None:
         self._signals.read(thread, 0)

@@ -1,8 +1,9 @@
-"""Run programs on a CPU rank: lease 0's on the caller's thread, and each other lease's on a thread of its own."""
+"""Run programs on a CPU rank. A program that a user starts gets its lease's thread, and all others the caller's."""
 
 import timeit
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache, partial
 from weakref import WeakKeyDictionary
 
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from ...ranks import Group, RankError
+from ...ranks.control import Control
 from ...ranks.devices import say
+from ...ranks.errors import PeerLost
 from ...ranks.sockets import Signals
 from ..chunks import Costs
-from ..executor import Executor, remember
+from ..executor import Executor, Pending, remember
 from ..program import Program
-from .engine import SMALL, Engine, Plan, plan, run_in_line
+from .engine import SMALL, Engine, Plan, legs, plan, run_in_line
 from .workspace import Arena
 
 
@@ -28,6 +31,37 @@ class Lease:
         self.plans = WeakKeyDictionary[Program, Plan]()
         self.runner, self.copier = (ThreadPoolExecutor(1, f"minitp {name}") for name in ("lease", "copier"))
         self.latest: list[Future[None]] = []
+        self.paused: Paused | None = None
+
+
+class Paused:
+    """One of our own started programs. It pushes at the start, and does the rest when the caller waits for it.
+
+    A thread would have to take the core and the GIL from the caller several times, which costs more than the copies.
+    """
+
+    def __init__(self, engine: Engine, plan: Plan, tensors: list[Tensor], control: Control) -> None:
+        self._engine, self._tensors, self._control, self._announced = engine, tensors, control, control.announced
+        (sending, self._closing), self._length = legs(plan), len(plan.tasks[0])
+        engine.begin()
+        engine.run_until(sending)
+
+    def finish(self) -> None:
+        if self._tensors:
+            try:
+                self._control.settle(self._announced)  # a mismatch is the cause of whatever else would go wrong
+                self._engine.run_until(self._closing)
+                with suppress(PeerLost):  # a peer that has all its results may have left
+                    self._engine.run_until(self._closing + 1)
+            except BaseException:
+                self._control.abort()
+                raise
+            self._tensors.clear()
+
+    def release(self) -> None:
+        """Wait until the peers have finished it too, and so no longer read what we push next."""
+        self.finish()
+        self._engine.run_until(self._length)
 
 
 class CpuExecutor(Executor):
@@ -35,7 +69,8 @@ class CpuExecutor(Executor):
         super().__init__(group.rank, group.size, group.device, group.control, group.monitor)
         assert group.control.sockets is not None
         self.leases = [Lease(signals) for signals in group.control.sockets.signals]
-        self._kept_buffers: dict[Program, list[Tensor]] = {}  # of our own programs, unless their scratch is large
+        self._kept_buffers: dict[object, list[Tensor]] = {}  # of our own programs, unless their scratch is large
+        self._is_users = False  # the program that has begun
         self._may_be_read = False  # lease 0, by a peer that is still in one of our own programs
 
     def costs(self, dtype: torch.dtype) -> Costs | None:
@@ -45,10 +80,16 @@ class CpuExecutor(Executor):
         flops = _matmul_flops(dtype, torch.get_num_threads())
         return Costs(flops, memory_bandwidth=10e9, link_bandwidth=bandwidth, piece_overhead=200e-6)
 
+    def start_replay(self, call: str, schedule: Callable[..., None], /, *args: object) -> Pending:
+        self.control.announce(call, 0, lambda votes: None)
+        return Pending(self.replay(schedule, *args, lease=self._next_lease()))
+
     def synchronize(self) -> None:
         for lease in self.leases:
             for future in lease.latest:
                 future.result()
+            if lease.paused is not None:
+                lease.paused.finish()
 
     def close(self) -> None:
         self.synchronize()
@@ -64,6 +105,10 @@ class CpuExecutor(Executor):
             if users is not None and self._may_be_read:
                 self.control.agree(f"p2p.run({users})")
             self._may_be_read = users is None
+        elif (paused := self.leases[lease].paused) is not None:
+            self.leases[lease].paused = None
+            paused.release()
+        self._is_users = users is not None
 
     def leased(self, lease: int, nbytes: int) -> Tensor:
         arenas = self.leases[lease].arenas
@@ -72,14 +117,14 @@ class CpuExecutor(Executor):
             arenas.append(Arena(nbytes, self.rank, self.size, sum(arena.nbytes for arena in arenas)))
         return arenas[-1].local
 
-    def _buffers(self, program: Program) -> list[Tensor]:
-        if (buffers := self._kept_buffers.get(program)) is None:
-            buffers = super()._buffers(program)
+    def _buffers(self, program: Program, lease: int) -> list[Tensor]:
+        if (buffers := self._kept_buffers.get((program, lease))) is None:
+            buffers = super()._buffers(program, lease)
             if all(
                 buffer.offset is not None or x.nbytes < SMALL
                 for buffer, x in zip(program.buffers, buffers, strict=True)
             ):
-                remember(self._kept_buffers, program, buffers)
+                remember(self._kept_buffers, (program, lease), buffers)
         return buffers
 
     def await_lease(self, lease: int) -> None:
@@ -99,6 +144,12 @@ class CpuExecutor(Executor):
             engine.run(held.copier.submit)
             tensors.clear()  # on this thread, where the profiler sees a tensor freed
             return self.synchronize
+        if not self._is_users:
+            self.await_lease(lease)
+            if not arenas[-1].addresses:
+                self.control.settle()  # ranks that disagree must not wait for each other's memory
+            held.paused = Paused(engine, planned, tensors, self.control)
+            return held.paused.finish
         held.latest = [held.runner.submit(self._run_in_background, engine, held)]
         return partial(self._wait, held.latest[0], self.control.announced, tensors)
 

@@ -1,0 +1,175 @@
+"""How many microbatches a call gets. For "auto", the ranks time a few ways of running the model's first blocks."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from statistics import median
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ranks import Group
+from ..ranks.timing import interleave
+from ..stages import Stage
+from ..stages.async_tp import Async
+from ..stages.ring import Ring
+from . import builtin
+from .interleaved import cut
+
+if TYPE_CHECKING:
+    from .llama import Llama
+
+Microbatches = int | Literal["auto"]
+MOST_MICROBATCHES = 64
+COUNTS = (1, 2, 4)  # that "auto" tries
+_CHUNKS = (0, 1)  # that it tries with one microbatch, beside None: the blocking path, and whole shards
+_TRIAL_BLOCKS, _ROUNDS, _FIRST_ROUNDS = 4, 9, 3
+_HOPELESS = 1.08  # a way that takes this much longer than the best in the first rounds gets no more
+_MARGIN = 1.01  # by which a way has to beat a simpler one
+_SAME_PACE = 1.5  # a choice holds until the paced link's speed has changed by this factor
+
+
+class Plan(NamedTuple):
+    microbatches: int
+    chunks: int | None  # of the fused ops, which only a single microbatch uses
+
+
+def check_microbatches(microbatches: object) -> None:
+    is_count = isinstance(microbatches, Integral) and not isinstance(microbatches, bool)
+    if microbatches != "auto" and not (is_count and microbatches in range(1, MOST_MICROBATCHES + 1)):
+        raise ValueError(
+            f"microbatches must be a whole number from 1 to {MOST_MICROBATCHES}, or 'auto', not {microbatches!r}."
+        )
+
+
+def can_interleave(stage: Stage) -> bool:
+    """Not a subclass: microbatches would pass by its `column` and `row`."""
+    return type(stage) in (Ring, Async)
+
+
+class Planner:
+    """Every rank gets the same plan."""
+
+    def __init__(self, microbatches: Microbatches, stage: Stage) -> None:
+        check_microbatches(microbatches)
+        if microbatches not in (1, "auto") and not can_interleave(stage):
+            raise ValueError(
+                f"microbatches={microbatches} needs the stage 'ring' or 'async', which can start a transfer and go on; "
+                f"{type(stage).__name__} cannot. Pass 1, or 'auto'."
+            )
+        self._asked, self._chunks = microbatches, getattr(stage, "chunks", None)
+        self._chosen: dict[object, list[tuple[int, Plan]]] = {}  # for each kind of call, by the link's pace
+
+    def plan(self, model: "Llama", seq: int, batch: int) -> Plan:
+        group, unsplit = model.stage.group, Plan(1, self._chunks)
+        if self._asked == 1 or not can_interleave(model.stage) or (self._asked == "auto" and group.size == 1):
+            return unsplit
+        obstacle = next(_obstacles(model), None)
+        votes = group.control.agree(f"microbatches={self._asked}", -1 if obstacle else round(group.link_bandwidth or 0))
+        if min(votes) < 0:
+            if obstacle:
+                warnings.warn(
+                    f"minitp: the batch runs whole, because microbatches would skip {obstacle}.", stacklevel=1
+                )
+            return unsplit
+
+        counts = {
+            len(cut(seq, batch, count, group.size)[1]) for count in (COUNTS if self._asked == "auto" else [self._asked])
+        }
+        if self._asked != "auto":
+            return Plan(counts.pop(), self._chunks)
+        if not group.transport.has_values:
+            return Plan(group.transport.executor.assume_microbatches(sorted(counts)), self._chunks)
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(group.device.type), model.model.recompute
+        known = self._chosen.setdefault(
+            ((seq - 1).bit_length(), (batch - 1).bit_length(), *modes, model.lm_head.weight.dtype), []
+        )
+        for pace, plan in known:
+            if pace / _SAME_PACE <= max(votes) <= pace * _SAME_PACE:
+                return plan
+        plans = [Plan(count, self._chunks) for count in sorted(counts)]
+        if isinstance(model.stage, Async) and self._chunks is None and (max(votes) or group.transport.on_gpu):
+            plans[1:1] = [Plan(1, chunks) for chunks in _CHUNKS]
+        known.append((max(votes), _fastest(model, plans, seq, batch)))
+        return known[-1][1]
+
+
+def _obstacles(model: "Llama") -> Iterator[str]:
+    """Microbatches use the layers' parameters, and do not call the layers."""
+    for name, module in list(model.named_modules())[1:]:
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            yield f"the module hooks of {name}"
+        is_ours = type(module).__module__ in (f"{__package__}.llama", f"{__package__}.layers")
+        if (
+            "forward" in vars(module)
+            or module._compiled_call_impl
+            or not (is_ours or type(module) in (nn.ModuleList, nn.Identity))
+        ):
+            yield f"the replaced forward of {name}"
+
+
+def _fastest(model: "Llama", plans: list[Plan], seq: int, batch: int) -> Plan:
+    """`plans` are in order, the simplest first."""
+    group = model.stage.group
+    if len(plans) == 1:
+        return plans[0]
+    if group.transport.on_gpu and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("microbatches='auto' has to time this shape first: run a step before you capture one.")
+    with _unobserved(group):
+        twin = _first_blocks(model)
+        tokens = torch.arange(seq * batch, device=group.device).remainder(twin.config.vocab).view(batch, seq)
+        calls = {str(place): partial(_trial_step, twin, tokens, plan) for place, plan in enumerate(plans)}
+        for call in calls.values():  # the warm-up
+            call()
+        samples = interleave(group, calls, rounds=_FIRST_ROUNDS)
+        shares = _shares(samples)
+        calls = {name: call for name, call in calls.items() if shares[name] < _HOPELESS * min(shares.values())}
+        if len(calls) > 1:
+            more = interleave(group, calls, rounds=_ROUNDS - _FIRST_ROUNDS)
+            shares = _shares({name: samples[name] + more[name] for name in calls})
+    return next(plans[int(name)] for name in calls if shares[name] <= _MARGIN * min(shares.values()))
+
+
+def _shares(samples: dict[str, list[float]]) -> dict[str, float]:
+    """Each one's share of a round's time. The machine's speed drifts less within a round than between them."""
+    totals = [*map(math.fsum, zip(*samples.values(), strict=True))]
+    return {
+        name: median(time / total for time, total in zip(times, totals, strict=True)) for name, times in samples.items()
+    }
+
+
+def _trial_step(twin: "Llama", tokens: Tensor, plan: Plan) -> None:
+    loss = twin._loss(tokens, tokens, plan)
+    if loss.requires_grad:
+        torch.autograd.grad(loss, [parameter for parameter in twin.parameters() if parameter.requires_grad])
+
+
+def _first_blocks(model: "Llama") -> "Llama":
+    """A short model with a tiny vocabulary. Its blocks have `model`'s weights, but not their hooks or gradients."""
+    config, originals = model.config, dict(model.named_parameters(remove_duplicate=False))
+    short = replace(config, windows=config.windows[:_TRIAL_BLOCKS], vocab=16 * model.stage.group.size, pad_token=None)
+    twin = type(model)(short, copy.copy(model.stage))
+    twin.model.recompute = model.model.recompute
+    for name, parameter in list(twin.named_parameters(remove_duplicate=False)):
+        like = originals[name]
+        values = like.detach() if ".layers." in name else builtin.whole_tensor(name, list(parameter.shape)).to(like)
+        path, _, kind = name.rpartition(".")
+        setattr(twin.get_submodule(path), kind, nn.Parameter(values, like.requires_grad))
+    return twin
+
+
+@contextmanager
+def _unobserved(group: Group) -> Iterator[None]:
+    """The trial is no part of the caller's counts, nor of what a checkpoint around the call has to repeat."""
+    counters, group.monitor.counters = group.monitor.counters, []
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x):
+            yield
+    finally:
+        group.monitor.counters = counters

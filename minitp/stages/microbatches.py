@@ -1,0 +1,218 @@
+"""Overlap across ops: while one microbatch's activations travel, another's are multiplied.
+
+A microbatch's forward pass is a generator that yields wherever another may take a turn. A transfer is two autograd
+nodes, a start and a wait, with the others' work between them. Autograd runs nodes in the reverse order of their making,
+so backward overlaps too: the wait's backward starts the gradient's transfer, and the start's backward waits for it.
+
+Nothing waits for a weight's gradient until the step ends. So its matmul is queued, and done where a wait would
+otherwise leave the processor idle.
+
+After Domino (Wang et al., 2024) and Transformer Engine's `delay_wgrad_compute`.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .autograd import autocast, first_order
+from .fused import Arrival, FusedStage, sum_of_products
+
+T = TypeVar("T")
+Turns = Generator[None, None, T]  # work that pauses at each `yield`, and ends with a T
+Collective = Callable[[Tensor], Arrival]
+WEIGHT_GRADIENTS = "weight gradients"  # its lane in a timeline
+
+
+class WeightGradient(NamedTuple):
+    """One microbatch's share of it: grad_y^T @ x."""
+
+    weight: Node  # made by `Scheduler.defer`
+    grad_y: Tensor
+    x: Arrival
+
+
+class Scheduler:
+    """For one forward pass and its backward. Every rank makes the same calls, and so switches at the same places."""
+
+    def __init__(self, stage: FusedStage, dtype: torch.dtype) -> None:
+        self.stage, self.monitor = stage, stage.group.monitor
+        self.queue: list[WeightGradient] = []
+        self.totals: dict[Node, Tensor] = {}  # each weight's gradient so far
+        # A host that runs ahead of its GPU cannot see which wait will be exposed. So we estimate it, with a clock that
+        # counts the FLOPs of the matmuls so far.
+        self.clock = self.link_free_at = 0.0
+        self._flops_per_byte = stage.flops_per_byte(dtype)
+        self._backward_pass = -1
+
+    def interleave(self, microbatches: list[Turns[T]]) -> list[T]:
+        """Each takes a turn in every round, and begins one round after the one before it.
+
+        In step, they would all compute and then all wait.
+        """
+        results: dict[int, T] = {}
+        begun = 0
+        while len(results) < len(microbatches):
+            begun += 1
+            for index, microbatch in enumerate(microbatches[:begun]):
+                if index not in results:
+                    self.monitor.switch_lane(f"microbatch {index}")
+                    try:
+                        next(microbatch)
+                    except StopIteration as end:
+                        results[index] = end.value
+        self.monitor.switch_lane(None)
+        return [results[index] for index in range(len(microbatches))]
+
+    def gather(self, shard: Tensor) -> Turns[Tensor]:
+        """[seq/tp, ...] -> [seq, ...]"""
+        return self._travel(shard, self.stage.start_gather, self.stage.start_scatter)
+
+    def scatter(self, partial: Tensor) -> Turns[Tensor]:
+        """[seq, ...] partial -> [seq/tp, ...]"""
+        return self._travel(partial, self.stage.start_scatter, self.stage.start_gather)
+
+    def defer(self, weight: Tensor) -> Tensor:
+        """A weight for `linear`. When backward has come back to this call, the weight's gradient is due."""
+        return _Deferred.apply(self, autocast(weight))
+
+    def linear(self, x: Tensor, weights: list[Tensor], shard: Tensor | None = None) -> tuple[Tensor, ...]:
+        """x @ weight^T for each weight. Given the `shard` that x was gathered from, it keeps only that for backward."""
+        return _Linear.apply(self, autocast(x), None if shard is None else shard.detach(), *weights)
+
+    def _travel(self, x: Tensor, forward: Collective, backward: Collective) -> Turns[Tensor]:
+        transfer = Transfer(self, forward, backward, self.monitor.lane)
+        ticket = _Start.apply(transfer, x)
+        yield  # the others compute while it travels
+        return _Wait.apply(transfer, ticket)
+
+    def start(self, collective: Collective, x: Tensor) -> Arrival:
+        """Returns what waits for the result, and first fills the time until then with weight gradients."""
+        arrival, size = collective(x), self.stage.group.size
+        received = (size - 1) * x.nbytes / (size if collective == self.stage.start_scatter else 1)
+        due = self.link_free_at = max(self.link_free_at, self.clock) + received * self._flops_per_byte
+
+        def wait() -> Tensor:
+            while self.queue and self.clock < due:
+                self.compute(self.queue.pop(0))
+            self.clock = max(self.clock, due)
+            return arrival()
+
+        return wait
+
+    def compute(self, work: WeightGradient) -> None:
+        self.monitor.switch_lane(WEIGHT_GRADIENTS)
+        grad_y, x = work.grad_y.flatten(0, -2), work.x().flatten(0, -2)
+        if work.weight in self.totals:
+            self.totals[work.weight].addmm_(grad_y.T, x)
+        else:
+            self.totals[work.weight] = torch.mm(grad_y.T, x, out=x.new_empty(grad_y.shape[1], x.shape[1]))
+        self.clock += 2 * grad_y.numel() * x.shape[1]
+
+    def enter_backward(self, lane: str | None) -> None:
+        if self._backward_pass != torch._C._current_graph_task_id():  # an earlier one may have raised halfway
+            self._backward_pass, self.queue, self.totals = torch._C._current_graph_task_id(), [], {}
+        self.monitor.switch_lane(lane)
+
+
+@dataclass
+class Transfer:
+    """What a start and its wait share."""
+
+    scheduler: Scheduler
+    forward: Collective
+    backward: Collective
+    lane: str | None
+    arrival: Arrival | None = None
+
+    def finish(self) -> Tensor:
+        arrival, self.arrival = self.arrival, None
+        assert arrival is not None
+        return arrival()
+
+
+class _Start(torch.autograd.Function):
+    """Forward: start the transfer. Backward: wait for the gradient's. The ticket only links the two nodes."""
+
+    @staticmethod
+    def forward(ctx: Any, transfer: Transfer, x: Tensor) -> Tensor:
+        ctx.transfer, transfer.arrival = transfer, transfer.scheduler.start(transfer.forward, x)
+        return x.new_empty(0)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, ticket: Tensor) -> tuple[None, Tensor]:
+        grad = ctx.transfer.finish()
+        ctx.transfer.scheduler.enter_backward(ctx.transfer.lane)
+        return None, grad
+
+
+class _Wait(torch.autograd.Function):
+    """Forward: wait for the transfer. Backward: start the gradient's."""
+
+    @staticmethod
+    def forward(ctx: Any, transfer: Transfer, ticket: Tensor) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.finish()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        transfer = ctx.transfer
+        transfer.scheduler.enter_backward(transfer.lane)
+        transfer.arrival = transfer.scheduler.start(transfer.backward, grad)
+        return None, None
+
+
+class _Linear(torch.autograd.Function):
+    """Forward:   Y_i = X @ W_i^T
+    Backward:  dX = the sum of dY_i @ W_i, now;  dW_i = dY_i^T @ X, queued
+    """
+
+    @staticmethod
+    def forward(ctx: Any, scheduler: Scheduler, x: Tensor, shard: Tensor | None, *weights: Tensor) -> Any:
+        ctx.scheduler, ctx.lane, ctx.regathers = scheduler, scheduler.monitor.lane, shard is not None
+        ctx.deferred = [weight.grad_fn for weight in weights]
+        ctx.save_for_backward((x if shard is None else shard) if any(ctx.deferred) else None, *weights)
+        return tuple(torch.nn.functional.linear(x, weight) for weight in weights)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grad_ys: Tensor) -> tuple[Tensor | None, ...]:
+        scheduler, (kept, *weights) = ctx.scheduler, ctx.saved_tensors
+        scheduler.enter_backward(ctx.lane)
+        wanted = [
+            (node, grad_y)
+            for node, grad_y in zip(ctx.deferred, grad_ys, strict=True)
+            if node is not None and torch._C._will_engine_execute_node(node)
+        ]
+        if wanted:
+            x = cache(scheduler.stage.start_gather(kept)) if ctx.regathers else kept.detach
+            scheduler.queue += [WeightGradient(node, grad_y, x) for node, grad_y in wanted]
+        grad_x = sum_of_products(list(grad_ys), weights) if ctx.needs_input_grad[1] else None
+        scheduler.clock += 2 * sum(grad_y.numel() for grad_y in grad_ys) * weights[0].shape[1]
+        return None, grad_x, None, *[None] * len(weights)
+
+
+class _Deferred(torch.autograd.Function):
+    """Forward: nothing. Backward: do what is still queued for this weight, and hand over its whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, scheduler: Scheduler, weight: Tensor) -> Tensor:
+        ctx.scheduler = scheduler
+        ctx.set_materialize_grads(False)
+        return weight.view_as(weight)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, nothing: None) -> tuple[None, Tensor]:
+        scheduler = ctx.scheduler
+        due = [work for work in scheduler.queue if work.weight is ctx]
+        scheduler.queue = [work for work in scheduler.queue if work.weight is not ctx]
+        for work in due:
+            scheduler.compute(work)
+        return None, scheduler.totals.pop(ctx)

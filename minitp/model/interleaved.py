@@ -40,7 +40,7 @@ class Interleaved:
         assert isinstance(model.stage, FusedStage)
         self.decoder, self.head, self.stage, self.tokens = model.model, model.lm_head, model.stage, tokens
         self.dim, self.lengths = cut(tokens.shape[0], tokens.shape[1], count, self.stage.group.size)
-        self.scheduler = Scheduler(self.stage, self.head.weight.dtype)
+        self.scheduler = Scheduler(self.stage)
         self.parameters = StepParameters(
             [*([x] for x in self.decoder.layers), [self.decoder.norm, self.head]], self.scheduler
         )

@@ -63,10 +63,6 @@ class Async(FusedStage):
         out = partial.new_empty(by_owner.shape[1:])
         return self._start(out, schedules.push_reduce_scatter, out, by_owner)
 
-    def flops_per_byte(self, dtype: torch.dtype) -> float:
-        costs = executor(self.group).costs(dtype)
-        return super().flops_per_byte(dtype) if costs is None else costs.flops / costs.link_bandwidth
-
     def _start(self, result: Tensor, schedule: Callable[..., None], out: Tensor, x: Tensor) -> Arrival:
         call = f"a microbatch's {schedule.__name__} of {described(x.dtype, x.shape)}"
         pending = executor(self.group).start_replay(call, schedule, out, x.detach())

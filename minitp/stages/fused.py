@@ -73,10 +73,6 @@ class FusedStage(Stage):
         arrive = self._start_exchange(partial.chunk(self.group.size))
         return lambda: sum_partials(arrive())
 
-    def flops_per_byte(self, dtype: torch.dtype) -> float:
-        """How much arithmetic it takes to hide one byte. Where that is not known, more than there ever is."""
-        return 1e9
-
     def _start_exchange(self, owed: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Send owed[p] to rank p. Returns what waits for what each rank owes us."""
         rank, size = self.group.rank, self.group.size

@@ -16,6 +16,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -39,14 +40,14 @@ class WeightGradient(NamedTuple):
 class Scheduler:
     """For one forward pass and its backward. Every rank makes the same calls, and so switches at the same places."""
 
-    def __init__(self, stage: FusedStage, dtype: torch.dtype) -> None:
+    def __init__(self, stage: FusedStage) -> None:
         self.stage, self.monitor = stage, stage.group.monitor
         self.queue: list[WeightGradient] = []
         self.totals: dict[Node, Tensor] = {}  # each weight's gradient so far
-        # A host that runs ahead of its GPU cannot see which wait will be exposed. So we estimate it, with a clock that
-        # counts the FLOPs of the matmuls so far.
-        self.clock = self.link_free_at = 0.0
-        self._flops_per_byte = stage.flops_per_byte(dtype)
+        # A host that runs ahead of its GPU cannot see which wait will be exposed. So the clock counts the FLOPs of the
+        # matmuls so far, and backward puts an equal share of them behind every byte that travels.
+        self.clock = self.link_free_at = self._flops_per_byte = 0.0
+        self._bytes = 0
         self._backward_pass = -1
 
     def interleave(self, microbatches: list[Turns[T]]) -> list[T]:
@@ -92,9 +93,10 @@ class Scheduler:
 
     def start(self, collective: Collective, x: Tensor) -> Arrival:
         """Returns what waits for the result, and first fills the time until then with weight gradients."""
-        arrival, size = collective(x), self.stage.group.size
-        received = (size - 1) * x.nbytes / (size if collective == self.stage.start_scatter else 1)
-        due = self.link_free_at = max(self.link_free_at, self.clock) + received * self._flops_per_byte
+        arrival = collective(x)
+        nbytes = x.nbytes // (self.stage.group.size if collective == self.stage.start_scatter else 1)  # for each peer
+        due = self.link_free_at = max(self.link_free_at, self.clock) + nbytes * self._flops_per_byte
+        self._bytes += nbytes
 
         def wait() -> Tensor:
             while self.queue and self.clock < due:
@@ -114,6 +116,8 @@ class Scheduler:
         self.clock += 2 * grad_y.numel() * x.shape[1]
 
     def enter_backward(self, lane: str | None) -> None:
+        if not self._flops_per_byte:  # backward has twice forward's matmuls; we keep some for its last transfers
+            self._flops_per_byte = 1.7 * self.clock / self._bytes
         if self._backward_pass != torch._C._current_graph_task_id():  # an earlier one may have raised halfway
             self._backward_pass, self.queue, self.totals = torch._C._current_graph_task_id(), [], {}
         self.monitor.switch_lane(lane)
@@ -178,7 +182,8 @@ class _Linear(torch.autograd.Function):
         ctx.scheduler, ctx.lane, ctx.regathers = scheduler, scheduler.monitor.lane, shard is not None
         ctx.deferred = [weight.grad_fn for weight in weights]
         ctx.save_for_backward((x if shard is None else shard) if any(ctx.deferred) else None, *weights)
-        return tuple(torch.nn.functional.linear(x, weight) for weight in weights)
+        scheduler.clock += 2 * x.numel() * sum(len(weight) for weight in weights)
+        return tuple(F.linear(x, weight) for weight in weights)
 
     @staticmethod
     @first_order

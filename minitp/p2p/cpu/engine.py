@@ -25,13 +25,12 @@ from ...ranks.sockets import Signals
 from .. import steps
 from ..executor import bind
 from ..program import Operand, Program
-from ..steps import holds_its_values
 from ..streams import COPIER, STREAM_NAMES, lane_name
 from .workspace import Arena
 
-_COMPUTE, _COPY, _TRANSFER, _SEND, _RECEIVE, _FOLLOW = range(6)
+COMPUTE, COPY, TRANSFER, SEND, RECEIVE, FOLLOW = range(6)
 SMALL = 2**16  # bytes, which `run_in_line` copies sooner than torch has made views of them
-_CLOSING = len(STREAM_NAMES)  # the flag of the barrier that ends a lease
+CLOSING = len(STREAM_NAMES)  # the flag of the barrier that ends a lease
 
 
 class Task(NamedTuple):
@@ -58,24 +57,24 @@ def plan(program: Program, peers: list[int], closes: bool) -> Plan:
     def follow(stream: int, other: int) -> list[Task]:
         if (stream == COPIER) != (other == COPIER):
             awaited.add((other, len(tasks[other])))
-        return [Task(_FOLLOW, 0, other, len(tasks[other]))] if tasks[other] else []
+        return [Task(FOLLOW, 0, other, len(tasks[other]))] if tasks[other] else []
 
     def barrier(stream: int) -> list[Task]:
         number = nth(2 * stream + 1)
-        return [Task(_SEND, 0, number, peers), *(Task(_RECEIVE, 0, number, peer) for peer in peers)]
+        return [Task(SEND, 0, number, peers), *(Task(RECEIVE, 0, number, peer) for peer in peers)]
 
     for position, (stream, op, operands, _) in enumerate(program.steps):
         match op:
             case steps.Copy() if all(each.is_dense and each.nbytes < SMALL for each in operands):
-                tasks[stream].append(Task(_COPY, position, op, operands))
+                tasks[stream].append(Task(COPY, position, op, operands))
             case steps.Matmul() | steps.Copy() | steps.Reduce() | steps.Call():
-                tasks[stream].append(Task(_COMPUTE, position, op, operands))
+                tasks[stream].append(Task(COMPUTE, position, op, operands))
             case steps.Pull() | steps.Push():
-                tasks[stream].append(Task(_TRANSFER, position, op, operands))
+                tasks[stream].append(Task(TRANSFER, position, op, operands))
             case steps.Signal(peer):
-                tasks[stream].append(Task(_SEND, position, nth(2 * stream, "to", peer), [peer]))
+                tasks[stream].append(Task(SEND, position, nth(2 * stream, "to", peer), [peer]))
             case steps.Wait(peer, sender):
-                tasks[stream].append(Task(_RECEIVE, position, nth(2 * sender, "from", peer), peer))
+                tasks[stream].append(Task(RECEIVE, position, nth(2 * sender, "from", peer), peer))
             case steps.Barrier():
                 tasks[stream] += barrier(stream)
             case steps.After(other):
@@ -84,32 +83,16 @@ def plan(program: Program, peers: list[int], closes: bool) -> Plan:
                 steps.unknown(op, "the CPU executor")
     for other in range(1, len(STREAM_NAMES)):
         tasks[0] += follow(0, other)
-    tasks[0] += barrier(_CLOSING) * closes
+    tasks[0] += barrier(CLOSING) * closes
     return Plan(tasks, awaited)
 
 
-def run_in_line(name: str, tasks: list[Task], tensors: list[Tensor], arenas: list[Arena], signals: Signals) -> None:
-    """For `main` alone, with no pace to keep and no profile. There the engine would cost more than a small op does."""
-    arrived = signals.begin_program()
-    for kind, _, what, on in tasks:
-        if kind == _COMPUTE or (kind == _COPY and not holds_its_values(tensors[on[1].slot])):
-            _compute(what, on, tensors)
-        elif kind == _SEND:
-            signals.send(0, on, what, time.monotonic(), name)
-        elif kind == _RECEIVE:
-            deadline = time.monotonic() + signals.timeout
-            while (on, what) not in arrived:
-                signals.listen(on, deadline, f"a barrier in {name}")
-        else:
-            _move(what, on, tensors, arenas if kind == _TRANSFER else [])
-
-
-def _compute(op: steps.Computation, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
+def compute(op: steps.Computation, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
     with torch._C._InferenceMode(True):  # what torch.inference_mode wraps, without its Python
         op.compute(*bind(operands, tensors))
 
 
-def _move(op: Any, operands: Sequence[Operand], tensors: list[Tensor], arenas: list[Arena]) -> None:
+def move(op: Any, operands: Sequence[Operand], tensors: list[Tensor], arenas: list[Arena]) -> None:
     """Copy bytes, without the GIL. For a pull or a push, one of the `arenas` has the remote operand."""
     out, source = operands
     addresses = [tensors[out.slot].data_ptr() + out.offset, tensors[source.slot].data_ptr() + source.offset]
@@ -118,13 +101,6 @@ def _move(op: Any, operands: Sequence[Operand], tensors: list[Tensor], arenas: l
             addresses[op.remote] = arena.addresses[op.peer] + offset
             break
     ctypes.memmove(addresses[0], addresses[1], out.nbytes)
-
-
-def legs(plan: Plan) -> tuple[int, int]:
-    """How many of `main`'s tasks come before its first wait for a peer, and how many before the lease's closing."""
-    tasks = plan.tasks[0]
-    closing = next(n for n, task in enumerate(tasks) if task.kind == _SEND and task.what >> 33 == _CLOSING)
-    return next((n for n, task in enumerate(tasks) if task.kind == _RECEIVE), closing), closing
 
 
 class Engine:
@@ -136,22 +112,11 @@ class Engine:
         self._name, self._plan, self._tensors, self._arenas = name, plan, tensors, arenas
         self._signals, self._monitor = signals, monitor
         self._failure: BaseException | None = None
-        self._lane = monitor.lane if signals.lease else None
         self._left = [len(tasks) for tasks in plan.tasks]
         self._done = [0] * len(plan.tasks)
         self._clocks = [[0.0] * (count + 1) for count in self._left]  # by stream: its clock after so many tasks
 
     def run(self, on_copier_thread: Callable[..., object]) -> None:
-        self.begin()
-        if self._left[COPIER]:
-            on_copier_thread(self._serve, 1, [COPIER])
-        self._serve(0, [0, 1, 2])  # `main` is the last to end
-        if self._failure is not None:
-            raise self._failure
-        if (end := self._clocks[0][-1]) > time.monotonic():
-            sleep_until(end)
-
-    def begin(self) -> None:
         for arena in self._arenas:
             if not arena.addresses:
                 arena.share(self._signals)
@@ -159,12 +124,13 @@ class Engine:
         for clock in self._clocks:
             clock[0] = began
         self._arrived = self._signals.begin_program()
-
-    def run_until(self, tasks: int) -> None:
-        """In place of `run`, for a program of `main` alone: go on until so many of its tasks are done."""
-        self._left[0] = tasks - self._done[0]
-        while self._left[0] > 0:
-            self._advance(0, [0])
+        if self._left[COPIER]:
+            on_copier_thread(self._serve, 1, [COPIER])
+        self._serve(0, [0, 1, 2])  # `main` is the last to end
+        if self._failure is not None:
+            raise self._failure
+        if (end := self._clocks[0][-1]) > time.monotonic():
+            sleep_until(end)
 
     def _serve(self, thread: int, streams: list[int]) -> None:
         try:
@@ -184,20 +150,20 @@ class Engine:
             while left[stream]:
                 kind, position, what, on = tasks[stream][done[stream]]
                 ended = ready = clock[done[stream]]
-                if kind in (_COMPUTE, _COPY):
+                if kind in (COMPUTE, COPY):
                     computations += [(position, stream, ready)]
                     break
-                if kind == _TRANSFER:
+                if kind == TRANSFER:
                     ended = self._transfer(thread, stream, what, on, ready)
-                elif kind == _SEND:
+                elif kind == SEND:
                     signals.send(thread, on, what, ready, self._name)
-                elif kind == _FOLLOW:
+                elif kind == FOLLOW:
                     if done[what] < on:
                         break
                     ended = self._clocks[what][on]
                 elif (on, what) in arrived:
                     ended = arrived[on, what]
-                    if self._monitor.spans is not None and ended > ready and what >> 33 != _CLOSING:
+                    if self._monitor.spans is not None and ended > ready:
                         self._note(stream, "wait", f"wait for rank {on}", ready, ended)
                 else:
                     missing += [(on, what, ready)]
@@ -224,7 +190,7 @@ class Engine:
     def _compute(self, thread: int, stream: int, start: float) -> None:
         done = self._done[stream]
         _, _, op, operands = self._plan.tasks[stream][done]
-        _compute(op, operands, self._tensors)
+        compute(op, operands, self._tensors)
         self._clocks[stream][done + 1] = ended = time.monotonic()
         if self._monitor.spans is not None:
             self._note(stream, "compute", type(op).__name__.lower(), start, ended)
@@ -238,7 +204,7 @@ class Engine:
     ) -> float:
         """Returns when the bytes may be used."""
         link, start, nbytes = self._monitor.link, time.monotonic(), operands[0].nbytes
-        _move(op, operands, self._tensors, self._arenas)
+        move(op, operands, self._tensors, self._arenas)
         if link.bandwidth is None:
             due = time.monotonic()
         elif op.remote:
@@ -251,7 +217,7 @@ class Engine:
         return due
 
     def _note(self, stream: int, *span: Any) -> None:
-        self._monitor.note(self._lane or lane_name(stream, self._signals.lease), *span)
+        self._monitor.note(lane_name(stream, self._signals.lease), *span)
 
     def _give_up(self, thread: int, peer: int, number: int) -> None:
         self._signals.read(thread, 0)

@@ -3,7 +3,6 @@
 import timeit
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache, partial
 from weakref import WeakKeyDictionary
 
@@ -11,14 +10,13 @@ import torch
 from torch import Tensor
 
 from ...ranks import Group, RankError
-from ...ranks.control import Control
 from ...ranks.devices import say
-from ...ranks.errors import PeerLost
 from ...ranks.sockets import Signals
 from ..chunks import Costs
 from ..executor import Executor, Pending, remember
 from ..program import Program
-from .engine import SMALL, Engine, Plan, legs, plan, run_in_line
+from .engine import SMALL, Engine, Plan, plan
+from .in_line import Paused, run_in_line
 from .workspace import Arena
 
 
@@ -32,36 +30,6 @@ class Lease:
         self.runner, self.copier = (ThreadPoolExecutor(1, f"minitp {name}") for name in ("lease", "copier"))
         self.latest: list[Future[None]] = []
         self.paused: Paused | None = None
-
-
-class Paused:
-    """One of our own started programs. It pushes at the start, and does the rest when the caller waits for it.
-
-    A thread would have to take the core and the GIL from the caller several times, which costs more than the copies.
-    """
-
-    def __init__(self, engine: Engine, plan: Plan, tensors: list[Tensor], control: Control) -> None:
-        self._engine, self._tensors, self._control, self._announced = engine, tensors, control, control.announced
-        (sending, self._closing), self._length = legs(plan), len(plan.tasks[0])
-        engine.begin()
-        engine.run_until(sending)
-
-    def finish(self) -> None:
-        if self._tensors:
-            try:
-                self._control.settle(self._announced)  # a mismatch is the cause of whatever else would go wrong
-                self._engine.run_until(self._closing)
-                with suppress(PeerLost):  # a peer that has all its results may have left
-                    self._engine.run_until(self._closing + 1)
-            except BaseException:
-                self._control.abort()
-                raise
-            self._tensors.clear()
-
-    def release(self) -> None:
-        """Wait until the peers have finished it too, and so no longer read what we push next."""
-        self.finish()
-        self._engine.run_until(self._length)
 
 
 class CpuExecutor(Executor):
@@ -128,13 +96,21 @@ class CpuExecutor(Executor):
         return buffers
 
     def await_lease(self, lease: int) -> None:
-        wait(self.leases[lease].latest)
+        if latest := self.leases[lease].latest:
+            wait(latest)
 
     def launch(self, program: Program, tensors: list[Tensor], lease: int) -> Callable[[], None]:
         held = self.leases[lease]
         if (planned := held.plans.get(program)) is None:
             planned = held.plans[program] = plan(program, held.signals.peers, closes=lease > 0)
         arenas, held.arenas, monitor = held.arenas, held.arenas[-1:], self._monitor
+        if lease and not self._is_users:
+            self.await_lease(lease)
+            if not arenas[-1].addresses:
+                self.control.settle()  # ranks that disagree must not wait for each other's memory
+                arenas[-1].share(held.signals)
+            held.paused = Paused(program.name, planned.tasks[0], tensors, arenas, held.signals, self.control, monitor)
+            return held.paused.finish
         is_plain = monitor.spans is None and monitor.link.bandwidth is None and not any(planned.tasks[1:])
         if is_plain and lease == 0 and self._may_be_read and arenas[-1].addresses:
             run_in_line(program.name, planned.tasks[0], tensors, arenas, held.signals)
@@ -144,12 +120,6 @@ class CpuExecutor(Executor):
             engine.run(held.copier.submit)
             tensors.clear()  # on this thread, where the profiler sees a tensor freed
             return self.synchronize
-        if not self._is_users:
-            self.await_lease(lease)
-            if not arenas[-1].addresses:
-                self.control.settle()  # ranks that disagree must not wait for each other's memory
-            held.paused = Paused(engine, planned, tensors, self.control)
-            return held.paused.finish
         held.latest = [held.runner.submit(self._run_in_background, engine, held)]
         return partial(self._wait, held.latest[0], self.control.announced, tensors)
 

@@ -8,7 +8,7 @@ from ..profiling.tables import format_table
 from ..ranks import Group, launch
 from ..ranks.devices import automatic_choice, check_device_option, cores, describe_hardware, say
 from ..ranks.launcher import MOST_RANKS
-from . import cpu, gpus, one_gpu
+from . import cpu, gpus, one_gpu, whole_step
 from .timing import BLOCKING, FLOOR, Case, Record
 
 FORMAT = 1
@@ -45,14 +45,17 @@ def plan(device: str, size: int | None, quick: bool, flag_gemm: bool) -> tuple[s
         raise ValueError("one CPU rank has nothing to transfer: use --ranks 2 or more.")
     if size > cores():
         say(f"{size} ranks will take turns on {cores()} cores, so these times do not show what overlap gains.")
-    return device, size, cpu.cases(size)
+    return device, size, cpu.cases(size) + whole_step.cases(quick)
 
 
 def run_benchmark(
-    device: str, size: int | None, quick: bool, flag_gemm: bool, on_case: Callable[[Record], None]
+    device: str, size: int | None, quick: bool, flag_gemm: bool, on_case: Callable[[Record], None], only: str = ""
 ) -> Record:
-    """The whole report. `on_case` gets each case's record as soon as it is measured."""
+    """The whole report. `on_case` gets each case's record as soon as it is measured. `only` is in their names."""
     device, size, cases = plan(device, size, quick, flag_gemm)
+    names, cases = dict.fromkeys(case.name for case in cases), [case for case in cases if only in case.name]
+    if not cases:
+        raise ValueError(f"no case has {only!r} in its name. The cases are: {'; '.join(names)}.")
     records = []
     with launch(size, device=device) as ranks:
         for case in cases:

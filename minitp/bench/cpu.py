@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..profiling.profiler import profile
 from ..ranks import Group
 from ..ranks.timing import Variants
 from ..stages import STAGES
 from . import workloads
 from .baselines import Stopwatch, without_transfers
-from .timing import BLOCKING, P2P_BLOCKING, PEER, Case, Record, compare, path_of
+from .timing import BLOCKING, P2P_BLOCKING, PEER, Case, Record, add_memory, compare, path_of
 
 _SEQ, _BATCH = 256, 4
 _ALL = (*STAGES[:3], P2P_BLOCKING, *STAGES[3:])
@@ -55,12 +54,8 @@ def _timed(
 def _with_memory(group: Group, share: float, make: Callable[[Group], Variants], seconds: float) -> Record:
     variants = make(group)
     record = compare(group, variants, None, share * seconds)
-    results = record["results"]
-    for name in (BLOCKING, "async"):
-        ranks = profile(group, lambda _, call: call(), variants[name], warmup=0).ranks
-        results[name]["tensor_mb"] = max(rank.peak_memory for rank in ranks) / 1e6
-        results[name]["workspace_mb"] = max(rank.workspace for rank in ranks) / 1e6
-    left_out = [] if PEER in results else [f"{PEER} cannot split this model's heads over {group.size} ranks."]
+    add_memory(group, {name: variants[name] for name in (BLOCKING, "async")}, record)
+    left_out = [] if PEER in variants else [f"{PEER} cannot split this model's heads over {group.size} ranks."]
     return record | {"notes": [path_of(record), *left_out]}
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from statistics import median, quantiles
 from typing import Any
 
+from ..profiling.profiler import profile
 from ..profiling.trace import kind_of_number
 from ..ranks import Group
 from ..ranks.timing import Variants, calls_per_sample, interleave, longest
@@ -32,12 +33,13 @@ def compare(
     seconds: float,
     blocking: str = BLOCKING,
     part: Callable[[], float] | None = None,
+    floor: str = FLOOR,
 ) -> Record:
-    """Interleave the variants, of which the first is FLOOR, and relate each to that and to `blocking`.
+    """Interleave the variants, and relate each to `floor` and to `blocking`.
 
     With a `transfer_ratio`, each round paces the link so that `blocking`'s bytes take that many times as long as
-    FLOOR's recent median, which keeps the ratio true when the machine speeds up or slows down. To go by only a part
-    of FLOOR, pass `part`, which returns the seconds spent there since it was last asked.
+    the first variant's recent median, which keeps the ratio true when the machine speeds up or slows down. To go by
+    only a part of it, pass `part`, which returns the seconds spent there since it was last asked.
     """
     traffic, paces, yardsticks = {}, [], []
 
@@ -67,13 +69,13 @@ def compare(
     def typical(relation: Callable[[float, float], float], name: str, other: str) -> float:
         return median(map(relation, samples[name], samples[other]))  # within a round, where the drift is least
 
-    exposed = typical(operator.sub, blocking, FLOOR)
+    exposed = typical(operator.sub, blocking, floor)
     record = summarise(samples)
     for name, result in record["results"].items():
         result |= {
-            "over_floor": typical(operator.truediv, name, FLOOR),
+            "over_floor": typical(operator.truediv, name, floor),
             "over_async": typical(operator.truediv, name, "async") if "async" in samples else None,
-            "overlap_efficiency": 1 - typical(operator.sub, name, FLOOR) / exposed if exposed > 0 else None,
+            "overlap_efficiency": 1 - typical(operator.sub, name, floor) / exposed if exposed > 0 else None,
             "bytes": traffic[name].bytes if traffic[name].calls or name == FLOOR else None,  # None: not through minitp
             "calls": dict(traffic[name].calls),
         }
@@ -81,6 +83,16 @@ def compare(
         record["notes"].append(drift_note(yardsticks))
     transfer_ms = None if bandwidth is None else 1e3 * moved / bandwidth
     return record | {"kind": kind_of_number(bandwidth), "link_bandwidth": bandwidth, "transfer_ms": transfer_ms}
+
+
+def add_memory(group: Group, variants: Variants, record: Record) -> None:
+    """Adds each variant's `tensor_mb` and `workspace_mb`, at the pace that it was timed at."""
+    original, group.link_bandwidth = group.link_bandwidth, record["link_bandwidth"]
+    for name, call in variants.items():
+        ranks = profile(group, lambda _, call: call(), call, warmup=0).ranks
+        record["results"][name]["tensor_mb"] = max(rank.peak_memory for rank in ranks) / 1e6
+        record["results"][name]["workspace_mb"] = max(rank.workspace for rank in ranks) / 1e6
+    group.link_bandwidth = original
 
 
 def drift_note(floors: list[float]) -> str:

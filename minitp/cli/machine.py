@@ -16,20 +16,21 @@ from .options import Json
 
 
 def bench(
-    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds: under a minute.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds and cases: about a minute.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     ranks: Annotated[
         int | None, typer.Option(min=1, max=MOST_RANKS, help="How many ranks.", show_default="2, or one for each GPU")
     ] = None,
     flag_gemm: Annotated[bool, typer.Option("--flag-gemm", help="On several GPUs, time the Triton GEMM too.")] = False,
+    case: Annotated[str, typer.Option(help="Only the cases with this in their names.", show_default=False)] = "",
     as_json: Json = False,
 ) -> None:
     """Time the stages and the fused ops, beside the same work with no communication."""
 
-    def show(case: dict[str, Any]) -> None:
-        print(format_case(case) + "\n", file=sys.stderr if as_json else sys.stdout, flush=True)
+    def show(record: dict[str, Any]) -> None:
+        print(format_case(record) + "\n", file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    report = run_benchmark(device, ranks, quick, flag_gemm, show)
+    report = run_benchmark(device, ranks, quick, flag_gemm, show, case)
     if as_json:
         print(json.dumps(report, indent=2))
 

@@ -66,23 +66,41 @@ def model_from(
     microbatches: Microbatches = 1,
     regather: bool = False,
 ) -> Llama:
-    config, stage = read_config(files), resolve_stage(stage, group)
+    config = read_config(files)
+    if files is None:
+        return seeded_model(config, group, stage, dtype, microbatches, regather)
+
+    model = Llama(config, _own_stage(stage, group, microbatches, regather), microbatches)  # it refuses some splits
+    model._files = files
+    with ExitStack() as open_files:
+        stored = _open_weights(files, model, open_files)
+        dtype = dtype or _native(model.config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
+        return _fill(model, ((shard, read_shard(stored[shard.name], shard)) for shard in shards(model)), dtype)
+
+
+def seeded_model(
+    config: Config,
+    group: Group,
+    stage: str | Stage = "async",
+    dtype: torch.dtype | None = None,
+    microbatches: Microbatches = 1,
+    regather: bool = False,
+) -> Llama:
+    """With random weights, as the built-in model has."""
+    model = Llama(config, _own_stage(stage, group, microbatches, regather), microbatches)
+    slices = ((shard, builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
+    return _fill(model, slices, dtype or torch.float32)
+
+
+def _own_stage(stage: str | Stage, group: Group, microbatches: Microbatches, regather: bool) -> Stage:
+    stage = resolve_stage(stage, group)
     if regather or (microbatches == "auto" and isinstance(stage, Async)):
         stage = copy.copy(stage)  # both change it, and the caller's may serve other models too
     if regather:
         if not isinstance(stage, FusedStage):
             raise ValueError(f"regather needs the stage 'ring' or 'async', not {type(stage).__name__}.")
         stage.regather = True
-    model = Llama(config, stage, microbatches)  # before any weights are fetched: it refuses some splits
-    if files is None:
-        slices = ((shard, builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
-        return _fill(model, slices, dtype or torch.float32)
-
-    model._files = files
-    with ExitStack() as open_files:
-        stored = _open_weights(files, model, open_files)
-        dtype = dtype or _native(model.config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
-        return _fill(model, ((shard, read_shard(stored[shard.name], shard)) for shard in shards(model)), dtype)
+    return stage
 
 
 def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:

@@ -25,13 +25,14 @@ def both_ops(group, chunks, rows=24):
 
 def blocking(group, schedule, length=11):
     whole, part = (group.size, length), (length,)
-    shapes = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (part, part)}[schedule]
+    shapes = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (part, part)}
+    shapes = shapes[schedule.removeprefix("push_")]
     out = torch.empty(shapes[0])
     p2p.run(group, getattr(schedules, schedule), out, torch.randn(shapes[1]))
     return out
 
 
-BLOCKING = ("all_gather", "reduce_scatter", "all_reduce")
+BLOCKING = ("all_gather", "reduce_scatter", "all_reduce", "push_all_gather", "push_reduce_scatter")
 
 
 def assert_clean(report):
@@ -106,7 +107,7 @@ def test_removing_any_synchronisation_is_caught(schedule, call, line):
 def test_removing_a_signal_with_its_wait_is_caught():
     pair = {line for _, call, line in synchronisations() if call in ("signal", "wait")}
     assert (len(pair), without(pair, "multiply_and_scatter")) == (2, {"race"})
-    assert {schedule for schedule, _, _ in synchronisations()} == set(schedules.__all__)
+    assert {schedule for schedule, _, _ in synchronisations()} == {*schedules.__all__, *BLOCKING}
 
 
 def mlp(group, rows=128, chunks=None):

@@ -1,4 +1,18 @@
+from unittest import mock
+
 import torch
+
+import minitp
+from minitp.model import builtin
+
+SMALL = {"hidden_size": 32, "intermediate_size": 24}  # its 8 heads share 4 KV heads, unevenly on 3 ranks
+
+
+def small_builtin(group, layers, stage="async", **options):
+    with mock.patch.dict(builtin.CONFIG, SMALL, num_hidden_layers=layers):
+        model = minitp.load_model("builtin", group, stage, **options)
+    assert len(model.model.layers) == layers
+    return model
 
 
 def their_model(folder, dtype=torch.float64):

@@ -8,15 +8,15 @@ import torch
 import minitp
 from minitp.doctor import checklist
 from minitp.model import builtin
+from tests.model.common import SMALL, small_builtin
 
 WAITS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::lift_fresh")
-SMALL = {"hidden_size": 32, "intermediate_size": 24}  # its 8 heads share 4 KV heads, unevenly on 3 ranks
+STAGES = (*minitp.STAGES, "microbatches")
 
 
 def training_step(group, stage, layers):
-    with mock.patch.dict(builtin.CONFIG, SMALL, num_hidden_layers=layers):
-        model = minitp.load_model("builtin", group, stage)
-    assert sum("q_proj" in name for name in model.state_dict()) == layers
+    stage, microbatches = ("async", 2) if stage == "microbatches" else (stage, 1)
+    model = small_builtin(group, layers, stage, microbatches=microbatches)
     tokens = torch.randint(256, (2, 7), generator=torch.Generator().manual_seed(0)).to(group.device)
 
     def step():
@@ -28,7 +28,7 @@ def training_step(group, stage, layers):
     return step
 
 
-@pytest.mark.parametrize("stage", minitp.STAGES)
+@pytest.mark.parametrize("stage", STAGES)
 def test_the_profiler_sees_few_reads_of_a_value_and_none_for_each_layer(pool, stage):
     def run(group, layers):
         step = training_step(group, stage, layers)
@@ -44,7 +44,7 @@ def test_the_profiler_sees_few_reads_of_a_value_and_none_for_each_layer(pool, st
 def test_on_gpus_nothing_waits(stand_in):
     def run(group, driver):
         waits = {}
-        for stage in minitp.STAGES:
+        for stage in STAGES:
             step = training_step(group, stage, layers=2)
             driver.syncs.clear()
             step()
@@ -54,7 +54,7 @@ def test_on_gpus_nothing_waits(stand_in):
         return waits, driver.syncs
 
     for waits, noticed in stand_in(3, run):
-        assert waits == {stage: [] for stage in minitp.STAGES}
+        assert waits == {stage: [] for stage in STAGES}
         assert noticed  # or this test could not fail
 
 

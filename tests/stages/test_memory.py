@@ -32,6 +32,26 @@ def test_async_holds_no_more_than_sequence_and_its_workspace(pool, chunks):
         assert ours <= blocking + workspace
 
 
+@pytest.mark.parametrize(("rows", "seq", "count"), [(4, 64, 2), (4, 64, 4), (1, 256, 2)])
+def test_microbatches_hold_at_most_a_tenth_more_and_regathering_holds_less(pool, rows, seq, count):
+    def run(group):
+        tokens, labels = torch.randint(256, (2, rows, seq), generator=torch.Generator().manual_seed(0))
+
+        def peaks(microbatches, regather):
+            """Of a step, and of its forward pass."""
+            model = minitp.load_model("builtin", group, microbatches=microbatches, regather=regather)
+            step = peak(group, lambda: (model.loss(tokens, labels).backward(), model.zero_grad()))
+            return step[0], peak(group, lambda: model.loss(tokens, labels))[0]
+
+        return [[peaks(microbatches, regather) for microbatches in (1, count)] for regather in (False, True)]
+
+    peers_tokens = rows * seq // 2 * 512 * 4
+    for usual, regathered in pool(2).run(run):
+        assert max(step for step, _ in usual + regathered) <= 1.1 * usual[0][0]
+        for (_, more), (_, less) in zip(usual, regathered, strict=True):
+            assert more - less >= 4 * peers_tokens  # two gathered inputs in each layer
+
+
 def test_ten_times_the_tokens_take_no_more_than_ten_times_the_memory(pool):
     def run(group):
         return [sum(peak(group, workloads.mlp(group, tokens, 16, 32)["async"])) for tokens in (512, 5120)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..recorder.log import TooManySteps
 from ..recorder.order import Clocks, Order, order_of
-from ..recorder.record import Call, record, without_garbage_collection
+from ..recorder.record import Call, Recording, record, without_garbage_collection
 from ..recorder.steps import LANES, LINK, MAIN, Record, Step
 from .findings import Fault, Finding, Report
 from .memory_faults import memory_faults
@@ -16,26 +16,35 @@ def check(fn: Callable[..., object], ranks: int, /, *args: Any, **kwargs: Any) -
     """Record `fn(group, *args, **kwargs)` twice in a row on each rank, and find what can go wrong in any interleaving.
 
     Nothing is computed or allocated, so `fn` cannot look at values. Make outputs with `torch.empty` inside it, and
-    return them: then a part that is never written is found too. Where a fused op has `chunks=None`, every path
-    that some machine could choose is checked.
+    return them: then a part that is never written is found too. Where a fused op has `chunks=None`, or a model has
+    `microbatches="auto"`, every path that some machine could choose is checked.
     """
-    recording = record(Call(fn, args, kwargs, lambda dtype: None, chunks=0), ranks, runs=2)
-    report = check_record(recording.steps)
-    if recording.most_chunks is None:
-        return report
-    report.chunks = [0]
-    for chunks in range(1, recording.most_chunks + 1):
-        try:
-            path = check_record(record(Call(fn, args, kwargs, lambda dtype: None, chunks), ranks, runs=2).steps)
-        except TooManySteps:
-            report.warnings.append(f"Warning: {chunks} or more pieces are too many steps to check on {ranks} ranks.")
-            break
-        known = {_identity(finding.kind, finding._steps) for finding in report.findings}
-        report.findings += [each for each in path.findings if _identity(each.kind, each._steps) not in known]
-        report.warnings += [warning for warning in path.warnings if warning not in report.warnings]
-        report.steps += path.steps
-        report.chunks.append(chunks)
+
+    def recorded(chunks: int = 0, microbatches: int = 1) -> Recording:
+        return record(Call(fn, args, kwargs, lambda dtype: None, chunks, microbatches), ranks, runs=2)
+
+    first = recorded()
+    report = check_record(first.steps)
+    report.chunks, report.microbatches = [0] * (first.most_chunks is not None), first.microbatch_counts[:1]
+    for checked, choices, noun, record_with in (
+        (report.chunks, range(1, (first.most_chunks or 0) + 1), "pieces", recorded),
+        (report.microbatches, first.microbatch_counts[1:], "microbatches", partial(recorded, 0)),
+    ):
+        for count in choices:
+            try:
+                _merge(report, check_record(record_with(count).steps))
+            except TooManySteps:
+                report.warnings.append(f"Warning: {count} or more {noun} are too many steps to check on {ranks} ranks.")
+                break
+            checked.append(count)
     return report
+
+
+def _merge(report: Report, path: Report) -> None:
+    known = {_identity(finding.kind, finding._steps) for finding in report.findings}
+    report.findings += [each for each in path.findings if _identity(each.kind, each._steps) not in known]
+    report.warnings += [warning for warning in path.warnings if warning not in report.warnings]
+    report.steps += path.steps
 
 
 def _identity(kind: str, involved: list[Step]) -> object:

@@ -55,6 +55,7 @@ class Report:
     ranks: int
     steps: int
     chunks: list[int] = field(default_factory=list)  # the choices of `chunks=None` that were checked; 0 is blocking
+    microbatches: list[int] = field(default_factory=list)  # and those of `microbatches="auto"`
 
     @property
     def ok(self) -> bool:
@@ -71,4 +72,6 @@ class Report:
         most = max(self.chunks, default=0)
         pieces = {0: "", 1: ", and the overlapped one with 1 piece"}.get(most, f", and 1 to {most} overlapped pieces")
         paths = [f"For chunks=None, it checked the blocking path{pieces}."] * bool(self.chunks)
+        if self.microbatches:
+            paths.append(f"For microbatches='auto', it checked {', '.join(map(str, self.microbatches))}.")
         return "\n\n".join([*(map(str, self.findings) if self.findings else [verdict]), *paths, *self.warnings])

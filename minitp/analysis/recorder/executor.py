@@ -30,10 +30,12 @@ class RecordingExecutor(Executor):
         size: int,
         costs: Callable[[torch.dtype], Costs | None],
         chunks: int | None,
+        microbatches: int,
     ) -> None:
         super().__init__(log.rank, size, torch.device("meta"), control, monitor)
-        self._log, self._costs, self._chunks = log, costs, chunks
+        self._log, self._costs, self._chunks, self._microbatches = log, costs, chunks, microbatches
         self.most_chunks: int | None = None
+        self.microbatch_counts: set[int] = set()
 
     def costs(self, dtype: torch.dtype) -> Costs | None:
         return self._costs(dtype)
@@ -45,6 +47,11 @@ class RecordingExecutor(Executor):
         most = most_chunks(self.size, len(moved))
         self.most_chunks = max(most, self.most_chunks or 0)
         return super().choose_chunks(moved, weight_elements) if self._chunks is None else min(most, self._chunks)
+
+    def assume_microbatches(self, counts: list[int]) -> int:
+        """In place of the timing by which "auto" would choose one of `counts`."""
+        self.microbatch_counts.update(counts)
+        return max(count for count in counts if count <= self._microbatches)
 
     def begin(self, lease: int, users: str | None) -> None:
         self._log.schedules += 1

@@ -36,6 +36,7 @@ class Recording:
     peak_bytes: list[int]
     workspace_bytes: list[int]
     most_chunks: int | None  # that `chunks=None` could choose for any op; None if no op left it open
+    microbatch_counts: list[int]  # that `microbatches="auto"` could choose; empty if no model left it open
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Call:
     kwargs: dict[str, Any]
     costs: Callable[[torch.dtype], Costs | None]  # what `chunks=None` goes by
     chunks: int | None = None  # or else what it chooses, as far as an op's rows allow: 0 for the blocking path
+    microbatches: int = 1  # what "auto" chooses, as far as the batch allows
 
 
 @contextmanager
@@ -106,14 +108,15 @@ def record(call: Call, size: int, runs: int = 1, alike: bool = False) -> Recordi
     for rank in range(len(steps), size):
         steps.append([_turned(step, rank, size) for step in steps[0]])
     peaks, workspace = [log.peak_bytes for log in logs], [group.monitor.symmetric_bytes.total() for group in groups]
-    most_chunks = groups[0].transport.executor.most_chunks
-    return Recording(steps, traffic * copies, peaks * copies, workspace * copies, most_chunks)
+    executor = groups[0].transport.executor
+    choices = executor.most_chunks, sorted(executor.microbatch_counts)
+    return Recording(steps, traffic * copies, peaks * copies, workspace * copies, *choices)
 
 
 def _group(log: StepLog, size: int, call: Call, exchange: "_TurnsExchange | None") -> Group:
     monitor = Monitor(log.rank, timeout=1)
     control, transport = Control(size, exchange, monitor, timeout=1), RecordingTransport(log, size, monitor)
-    transport.executor = RecordingExecutor(log, control, monitor, size, call.costs, call.chunks)
+    transport.executor = RecordingExecutor(log, control, monitor, size, call.costs, call.chunks, call.microbatches)
     return Group.from_parts(transport, control, monitor)
 
 

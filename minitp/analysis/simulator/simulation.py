@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections.abc import Callable
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from ...profiling import RankSummary, Span, Trace
@@ -26,10 +26,13 @@ def simulate(fn: Callable[..., object], ranks: int, /, *args: Any, hardware: Mac
     """The modelled trace of `fn(group, *args)` on that many ranks of `hardware`, which start together and idle.
 
     `fn` is recorded as in `check`. Pass its inputs as arguments, or make them with `torch.empty`: filling them counts.
+    A model with `microbatches="auto"` gets the count that is modelled to be the fastest.
     """
     machine = load_hardware(hardware)
     check_size(machine, ranks)
-    return Simulation(record(Call(fn, args, {}, machine.costs), ranks), machine).trace()
+    first = record(Call(fn, args, {}, machine.costs), ranks)
+    others = (record(Call(fn, args, {}, machine.costs, None, count), ranks) for count in first.microbatch_counts[1:])
+    return min((Simulation(each, machine).trace() for each in chain([first], others)), key=lambda trace: trace.time)
 
 
 def check_size(machine: Hardware, ranks: object) -> None:

@@ -20,9 +20,10 @@ from minitp.stages.async_tp import Async
 from tests.helpers import eventually, values
 
 
-def test_a_models_forward_and_backward_replay_with_new_tokens(stand_in):
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_models_forward_and_backward_replay_with_new_tokens(stand_in, microbatches):
     def run(group, driver):
-        model = minitp.load_model("builtin", group, Async(group, chunks=2))
+        model = minitp.load_model("builtin", group, Async(group, chunks=2), microbatches=microbatches)
         batches = torch.randint(256, (3, 2, 8), generator=torch.Generator().manual_seed(0)).to(group.device)
         tokens = batches[0].clone()
 

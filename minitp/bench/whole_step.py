@@ -1,0 +1,79 @@
+"""The cases for microbatches on CPU ranks: how much of a whole forward and backward's communication hides."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..model import builtin
+from ..model.checkpoints import seeded_model
+from ..model.config import parse_config
+from ..model.llama import Llama
+from ..ranks import Group
+from .baselines import without_transfers
+from .timing import BLOCKING, FLOOR, Case, Record, add_memory, compare
+
+UNPACED, TWO, FOUR, AUTO = "async, unpaced", "async, 2 microbatches", "async, 4 microbatches", "async, auto"
+_OPTIONS: dict[str, dict[str, Any]] = {
+    BLOCKING: {"stage": BLOCKING},
+    "async": {},
+    TWO: {"microbatches": 2},
+    FOUR: {"microbatches": 4},
+    AUTO: {"microbatches": "auto"},
+    f"{TWO}, regather": {"microbatches": 2, "regather": True},
+}
+_SEQ, _BATCH = 256, 4
+
+
+def cases(quick: bool) -> list[Case]:
+    layers = 2 if quick else 8
+    shape = f"float32 builtin model with {layers} layers, {_BATCH} x {_SEQ} tokens"
+    few, most = (BLOCKING, "async", TWO), [name for name in _OPTIONS if name != AUTO]
+    paces = [(0.4, few, 20.0)] if quick else [(0.2, few, 70.0), (0.4, most, 160.0), (0.8, few, 70.0)]
+    found = [
+        Case(f"whole step, link at {ratio:.0%}", shape, partial(_paced, layers, names, ratio, seconds))
+        for ratio, names, seconds in paces
+    ]
+    return found + [Case("whole step, unpaced", shape, partial(_unpaced, layers))] * (not quick)
+
+
+def _paced(layers: int, names: Iterable[str], ratio: float, seconds: float, group: Group, share: float) -> Record:
+    """`sequence`'s transfers take `ratio` times as long as the arithmetic. The floor is `async` with no pace."""
+    steps = {name: _step(_model(group, layers, name)) for name in names}
+
+    def unpaced() -> None:
+        pace, group.link_bandwidth = group.link_bandwidth, None
+        steps["async"]()
+        group.link_bandwidth = pace
+
+    variants = {FLOOR: _step(_model(without_transfers(group), layers, BLOCKING)), UNPACED: unpaced} | steps
+    record = compare(group, variants, ratio, share * seconds, floor=UNPACED)
+    add_memory(group, steps, record)
+    return record | {"notes": [f"The floor is `{UNPACED}`, and `{FLOOR}` sets the pace.", *record["notes"]]}
+
+
+def _unpaced(layers: int, group: Group, share: float) -> Record:
+    """Nothing can hide here, so splitting can only lose. "auto" has to notice that."""
+    models = {name: _model(group, layers, name) for name in ("async", TWO, FOUR, AUTO)}
+    steps = {name: _step(model) for name, model in models.items()}
+    record = compare(group, steps, None, share * 70.0, blocking="async", floor="async")
+    add_memory(group, steps, record)
+    results, count = record["results"], models[AUTO].plan.microbatches
+    best = min(result["over_floor"] for name, result in results.items() if name != AUTO)
+    verdict = f"It takes {results[AUTO]['over_floor'] / best:.3f} times as long as the best fixed count."
+    return record | {"notes": [f"auto chose {count} microbatch{'es' * (count > 1)}. {verdict}"]}
+
+
+def _model(group: Group, layers: int, name: str) -> Llama:
+    return seeded_model(parse_config(builtin.CONFIG | {"num_hidden_layers": layers}), group, **_OPTIONS[name])
+
+
+def _step(model: Llama) -> Callable[[], None]:
+    tokens, labels = torch.randint(256, (2, _BATCH, _SEQ), generator=torch.Generator().manual_seed(0))
+
+    def step() -> None:
+        model.loss(tokens, labels).backward()
+        model.zero_grad()
+
+    return step

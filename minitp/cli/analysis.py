@@ -8,13 +8,14 @@ import typer
 
 from ..analysis.simulator.hardware import HARDWARE, Hardware, load_hardware
 from ..analysis.simulator.local import measure_hardware
-from ..analysis.simulator.predict_model import Job, predict_job
+from ..analysis.simulator.predict_model import predict_job
 from ..analysis.simulator.predict_op import OPS, Shape, format_ops, predict_op
 from ..analysis.simulator.sizes import MODELS, load_sizes
+from ..analysis.simulator.stage_model import Job
 from ..analysis.simulator.validation import local_sweep, local_table, published_rows, published_table
 from ..analysis.simulator.verdict import format_model
 from ..ranks import launch
-from .options import Json
+from .options import Json, Regather, parse_microbatches
 
 _LOCAL = "local"
 _LARGEST = 2**24  # of one dimension, and of the tokens in a batch
@@ -38,6 +39,8 @@ def predict(
     recompute: Annotated[
         bool, typer.Option("--recompute", help="Checkpoint every layer.", rich_help_panel="A model")
     ] = False,
+    microbatches: Annotated[str, _option("For async: a count, or auto for the best.", "A model")] = "1",
+    regather: Regather = False,
     hardware: Annotated[
         str, typer.Option(help=f"{', '.join(HARDWARE)}, a TOML file, or {_LOCAL} to measure.")
     ] = "h100",
@@ -50,8 +53,8 @@ def predict(
     ranks = ranks or (2 if hardware == _LOCAL else 8)
     if [op is not None, model is not None, validate].count(True) != 1:
         raise ValueError("give one of --op with --shape, --model with --batch and --seq, and --validate.")
-    if model is None and (batch or seq or gpus or price is not None or recompute):
-        raise ValueError("--batch, --seq, --gpus, --price and --recompute go with --model.")
+    if model is None and (batch or seq or gpus or price is not None or recompute or regather or microbatches != "1"):
+        raise ValueError("--batch, --seq, --gpus, --price, --recompute, --microbatches and --regather go with --model.")
     if validate and (chunks or hardware not in ("h100", "h100-hbm2e", _LOCAL) or (hardware != _LOCAL and ranks != 8)):
         raise ValueError(f"--validate has its own cases. Its only options are --hardware {_LOCAL}, with --ranks.")
     if (op is None) != (not shape):
@@ -66,8 +69,9 @@ def predict(
             raise ValueError("--model needs --batch and --seq.")
         if batch * seq > _LARGEST:
             raise ValueError(f"--batch times --seq is {batch * seq:,} tokens, and at most {_LARGEST:,} are modelled.")
-        job = Job(load_sizes(model), _machine(hardware, ranks), ranks, batch, seq, recompute, gpus)
-        stages = predict_job(job, chunks, price)
+        count = parse_microbatches(microbatches)
+        job = Job(load_sizes(model), _machine(hardware, ranks), ranks, batch, seq, recompute, gpus, regather)
+        stages = predict_job(job, chunks, price, count)
         print(json.dumps(stages, indent=2) if as_json else format_model(job, stages))
     else:
         _validate(hardware == _LOCAL, ranks, as_json)

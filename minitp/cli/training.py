@@ -25,7 +25,7 @@ from ..training.job import Manner, prepare
 from ..training.loop import run_training
 from ..training.recipe import MOST_TOKENS, Recipe, check_range
 from ..training.running import Team, check_one_revision, on_ranks, together
-from .options import Json
+from .options import Json, Regather, parse_microbatches
 
 
 def _option(help: str, panel: str | None = None, default: bool | str = True) -> object:
@@ -55,6 +55,8 @@ def train(
     ranks: _Ranks = None,
     device: _Device = "auto",
     recompute: Annotated[bool, typer.Option("--recompute", help="Activation checkpointing, of every layer.")] = False,
+    microbatches: Annotated[str, _option("Parts of a batch that overlap: a count, or auto.", _RANKS)] = "1",
+    regather: Regather = False,
     save_every: Annotated[int, _option("Steps between checkpoints.")] = 50,
     validate_every: Annotated[int, _option("Steps between validations.")] = 10,
     as_json: Json = False,
@@ -69,7 +71,9 @@ def train(
         peak = (1e-3 if is_builtin(model) else 5e-5) if lr is None else lr
         rise = steps // 10 if warmup is None else warmup
         recipe = Recipe(model, steps, batch, seq, peak, rise, weight_decay, clip, seed)
-        manner = Manner(stage, recompute, save_every, validate_every)
+        manner = Manner(stage, recompute, save_every, validate_every, parse_microbatches(microbatches), regather)
+        if stage not in ("ring", "async") and (regather or manner.microbatches not in (1, "auto")):
+            raise ValueError(f"--microbatches and --regather need --stage ring or async, not {stage}.")
         if team.is_first:
             RunFolder(out.expanduser()).check_unused()
         return prepare(recipe, manner, text, out.expanduser(), team.size, team.cpu_ranks), columns

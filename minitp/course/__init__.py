@@ -1,6 +1,6 @@
 """What the lessons share: their set-up, their measurements, their figures and their exercises."""
 
-from ..figures.charts import bars, lines
+from ..figures.charts import bars, bars_with_spread, lines
 from ..figures.diagrams import draw_grid, draw_schedule, draw_split
 from ..profiling.tables import noisy
 from .checks import ALL as _ALL
@@ -9,6 +9,7 @@ from .measure import check_stage, label, profile, scoreboard, seconds
 from .mysteries import mystery_traces
 from .setup import Size, cpu_ranks, on_one_gpu, show_source, start, values
 from .sliders import explore, gather_timeline
+from .steps import time_steps
 
 EXERCISES = tuple(exercise.name for exercise in _ALL)
 
@@ -17,6 +18,7 @@ __all__ = [
     "Size",
     "assert_solved",
     "bars",
+    "bars_with_spread",
     "check_stage",
     "cpu_ranks",
     "draw_grid",
@@ -36,5 +38,6 @@ __all__ = [
     "seconds",
     "show_source",
     "start",
+    "time_steps",
     "values",
 ]

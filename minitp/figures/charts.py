@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from statistics import median
 from typing import TYPE_CHECKING
 
 from .style import new_figure
@@ -28,6 +29,21 @@ def bars(
     panel.margins(x=0.08)
     panel.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=len(series), frameon=False)
+    return figure
+
+
+def bars_with_spread(samples: Mapping[str, Sequence[float]], unit: str, note: str) -> "Figure":
+    """A bar for each name's median, and a dot for each of its samples."""
+    figure = new_figure(10, 0.4 * len(samples) + 1.5)
+    panel = figure.subplots()
+    for row, values in enumerate(samples.values()):
+        panel.barh(row, median(values), 0.7, color="#88CCEE", label=None if row else "median")
+        panel.plot(values, [row] * len(values), "ko", markersize=3.5, label=None if row else "one run")
+        panel.annotate(f"{median(values):,.0f}", (0, row), (5, 0), textcoords="offset points", va="center")
+    panel.set_yticks(range(len(samples)), list(samples))
+    panel.set(xlabel=f"{unit}\n{note}", ylim=(len(samples) - 0.5, -0.5))
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 

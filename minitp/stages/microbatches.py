@@ -116,8 +116,8 @@ class Scheduler:
         self.clock += 2 * grad_y.numel() * x.shape[1]
 
     def enter_backward(self, lane: str | None) -> None:
-        if not self._flops_per_byte:  # backward has twice forward's matmuls; we keep some for its last transfers
-            self._flops_per_byte = 1.7 * self.clock / self._bytes
+        if not self._flops_per_byte:  # backward has twice forward's matmuls. A third of those are kept for its end.
+            self._flops_per_byte = 1.3 * self.clock / self._bytes
         if self._backward_pass != torch._C._current_graph_task_id():  # an earlier one may have raised halfway
             self._backward_pass, self.queue, self.totals = torch._C._current_graph_task_id(), [], {}
         self.monitor.switch_lane(lane)

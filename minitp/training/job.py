@@ -12,6 +12,7 @@ from ..model.checkpoints import check_weights, files_of, is_builtin, read_config
 from ..model.config import Config
 from ..model.files import Files
 from ..model.layout import check_rank_count
+from ..model.planning import Microbatches
 from ..text import read_text
 from .data import Batches, Codec, default_text
 from .folder import RunFolder
@@ -27,6 +28,8 @@ class Manner:
     recompute: bool
     save_every: int
     validate_every: int
+    microbatches: Microbatches = 1
+    regather: bool = False
 
 
 @dataclass(frozen=True)

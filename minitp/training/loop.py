@@ -28,6 +28,7 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
     """Train from the job's last checkpoint to its last step, and return the report that --json prints."""
     recipe, manner, history = job.recipe, job.manner, copy.deepcopy(job.history)
     start = saved = history.step
+    microbatches = None  # of the latest step
     kind, hardware = kind_of_number(group.link_bandwidth), describe_hardware(group)
     label, seconds, speed = label_of(kind, group.link_bandwidth, hardware), 0.0, None
     check_one_revision(group, job.files)
@@ -36,7 +37,7 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
             if group.rank == 0:
                 stack.enter_context(job.folder.claim(start))
         with together(group, "the loading of the model"):
-            model = model_from(job.files, group, manner.stage, torch.float32)
+            model = model_from(job.files, group, manner.stage, torch.float32, manner.microbatches, manner.regather)
             model.model.recompute = manner.recompute
             optimiser = _make_optimiser(model, recipe)
             if start:
@@ -50,6 +51,7 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
         for step in range(start + 1, recipe.steps + 1):
             began = time.perf_counter()
             history.losses.append(_finite(_step(model, optimiser, job, step), step, saved))
+            microbatches = model.plan.microbatches
             seconds += time.perf_counter() - began
             speed = (step - start) * recipe.batch * recipe.seq / seconds
 
@@ -65,6 +67,7 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
         "plot": str(job.folder.path / PLOT),
         "stage": manner.stage,
         "ranks": group.size,
+        "microbatches": microbatches,
         "steps": recipe.steps,
         "resumed_after": start,
         "losses": history.losses,

@@ -11,8 +11,8 @@ import minitp
 from minitp import analysis, cli
 from minitp.analysis.simulator import validation
 from minitp.analysis.simulator.local import Probes
-from minitp.analysis.simulator.predict_model import Job, StageModel
 from minitp.analysis.simulator.sizes import MODELS, load_sizes
+from minitp.analysis.simulator.stage_model import Job, StageModel
 from minitp.stages.sequence import Sequence
 
 ROOT = Path(__file__).parents[2]
@@ -94,6 +94,35 @@ def test_the_answer_is_no_for_few_tokens():
         assert words in text
 
 
+def test_microbatches_expose_less_and_auto_takes_the_fastest_count():
+    options = "--model llama3-8b --batch 4 --seq 8192 --ranks 4 --json"
+    whole, two, auto = (predict(options, "--microbatches", count) for count in ("1", "2", "auto"))
+    assert {**two, "async": None} == {**whole, "async": None}
+    whole, two, auto = whole["async"], two["async"], auto["async"]
+    assert (whole["microbatches"], two["microbatches"]) == (1, 2)
+    assert 0 < two["step_exposed_ms"] < whole["step_exposed_ms"]
+    assert auto["step_ms"] == min(auto["step_ms_by_microbatches"].values())
+    assert list(auto["step_ms_by_microbatches"]) == ["1", "2", "4"]
+
+
+@pytest.mark.parametrize(("batch", "recompute"), [(2, False), (1, False), (2, True)])
+def test_on_a_free_link_microbatches_do_the_work_of_the_whole_batch(batch, recompute):
+    free = {"link_gb_per_s": 1e6, "collective_gb_per_s": 1e6}
+    machine = replace(analysis.load_hardware("h100"), **free)
+    options = {"batch": batch, "seq": 32768, "ranks": 2, "recompute": recompute}
+    stages = analysis.predict_model("llama3-8b", hardware=machine, microbatches=2, **options)
+    for key in ("forward_ms", "step_ms"):
+        assert stages["async"][key] == pytest.approx(stages["sequence"][key], rel=0.04)
+
+
+def test_regathering_saves_the_peers_share_of_each_gathered_input():
+    usual, less = (
+        analysis.predict_model("llama3-8b", batch=1, seq=4096, ranks=4, regather=flag) for flag in (False, True)
+    )
+    saved = {name: usual[name]["memory_bytes"] - less[name]["memory_bytes"] for name in ("sequence", "ring")}
+    assert saved == {"sequence": 0, "ring": (2 * 32 + 1) * 3072 * 4096 * 2}
+
+
 def test_memory_counts_the_parameters_and_recomputing_trades_it_for_time():
     job = Job(MODELS["llama3-8b"], analysis.load_hardware("h100"), 8, batch=1, seq=8)
     assert StageModel(job, Sequence).predict()["memory_bytes"] == pytest.approx(16 * 8.03e9 / 8, rel=0.005)
@@ -114,6 +143,9 @@ def test_memory_counts_the_parameters_and_recomputing_trades_it_for_time():
         ("--op all-gather-matmul --shape 16,8,8 --ranks 16", "at most 8 ranks, not 16"),
         ("--op all-gather-matmul --shape 8,8,8 --hardware h900", "known machine: t4, a100"),
         ("--op all-gather-matmul --shape 8,8,8 --batch 2", "go with --model"),
+        ("--op all-gather-matmul --shape 8,8,8 --microbatches 2", "go with --model"),
+        ("--model llama3-8b --batch 1 --seq 8 --microbatches two", "whole number from 1 to 64, or 'auto', not 'two'"),
+        ("--model llama3-8b --batch 1 --seq 8 --microbatches 9", "at most 8 microbatches are modelled"),
         ("--model llama3-8b", "needs --batch and --seq"),
         ("--model llama4 --batch 1 --seq 8", "neither a config.json nor one of llama3-8b"),
         ("--model llama3-8b --batch 1 --seq 8 --price 2", "needs --gpus"),

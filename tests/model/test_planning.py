@@ -78,9 +78,7 @@ def test_a_choice_is_kept_until_the_shape_the_mode_or_the_pace_changes(pool):
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True, "regather": True}, {"stage": "ring"}], ids=str)
 @pytest.mark.parametrize(("name", "vocab"), [("qwen3", 53), ("starved", 3)])
-def test_with_real_times_the_ranks_agree_and_the_trial_leaves_no_gradient(
-    pool, alone, checkpoint, name, vocab, options
-):
+def test_with_real_times_the_ranks_agree_and_the_gradients_are_right(pool, alone, checkpoint, name, vocab, options):
     ranks = pool(3)
     ranks.link_bandwidth = 100e6
     tokens, labels = batch(vocab, rows=2, seq=6)

@@ -42,9 +42,9 @@ def their_continuation(folder, ids, count):
 
 
 def test_train_launches_ranks_and_prints_json_alone(command, tiny, unsplit, tmp_path):
-    code, printed, progress = command(*arguments(tiny, tmp_path / "new" / "run"), "--json")
+    code, printed, progress = command(*arguments(tiny, tmp_path / "new" / "run", microbatches=2), "--json")
     report = json.loads(printed)
-    assert (code, report["ranks"], report["kind"]) == (0, 2, "measured")
+    assert (code, report["ranks"], report["microbatches"], report["kind"]) == (0, 2, 2, "measured")
     assert_same_losses(report, unsplit)
     assert progress.count(f"step 6/6  loss {report['losses'][-1]:.4f}") == 1
     assert f"measured; hardware: {report['hardware']}" in progress
@@ -160,6 +160,9 @@ def test_a_bad_text_is_named(command, tiny, tmp_path, content, message):
         ("train --ranks 100000", "--ranks must be from 1 to 8"),
         ("train --model tiny --ranks 5", "5 ranks, but only 4 attention heads"),
         ("train --stage fast", "unknown --stage 'fast'"),
+        ("train --microbatches 0", "microbatches must be a whole number from 1 to 64"),
+        ("train --microbatches 2 --stage megatron", "need --stage ring or async, not megatron"),
+        ("train --regather --stage naive", "need --stage ring or async"),
         ("train --device tpu", "--device must be"),
         ("train --steps 0", "--steps must be from 1"),
         ("train --lr nan", "--lr must be"),

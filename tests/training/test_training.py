@@ -54,6 +54,13 @@ def test_every_stage_tracks_the_unsplit_run(pool, tiny, unsplit, finished, tmp_p
         assert_close(load_file(tmp_path / name), load_file(finished / name), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("microbatches", "regather"), [(2, False), (4, True), ("auto", False)])
+def test_so_do_microbatches(pool, tiny, unsplit, tmp_path, microbatches, regather):
+    for report in pool(2).run(train, tiny, tmp_path, microbatches=microbatches, regather=regather):
+        assert_same_losses(report, unsplit)
+        assert report["microbatches"] in ((1, 2, 4) if microbatches == "auto" else [microbatches])
+
+
 def test_an_epoch_takes_every_sequence_once_and_none_that_is_held_out():
     batches = Batches(torch.arange(103), batch=3, seq=5, seed=1)  # 20 sequences, of which 2 are held out
     tokens, labels = (torch.cat(parts) for parts in zip(*map(batches.training, range(1, 13)), strict=True))

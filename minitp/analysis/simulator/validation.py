@@ -14,9 +14,9 @@ from ...stages.async_tp import Async
 from ...stages.sequence import Sequence
 from .hardware import load_hardware
 from .local import Probes
-from .predict_model import Job, StageModel
 from .predict_op import OPS, op_seconds
 from .sizes import MODELS
+from .stage_model import Job, StageModel
 
 _GATHER, _SCATTER = OPS
 # yifuwang/symm-mem-recipes: N and K, and for M = 4096, 8192 and 16384, cuBLAS alone and NCCL + cuBLAS, in us.

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from ...profiling.tables import format_table
-from .predict_model import Job
+from .stage_model import Job
 
 _WITHIN_THE_ERROR = 0.03
 
@@ -20,14 +20,18 @@ def format_model(job: Job, results: dict[str, dict[str, Any]]) -> str:
     gains = [results[blocking][key] / fused[key] - 1 for key in ("forward_ms", "step_ms")]
     answer = "Yes" if gains[1] > _WITHIN_THE_ERROR else "No" if gains[1] < 0 else "Hardly"
     sweep = ", ".join(f"{count}: {ms:,.1f} ms" for count, ms in fused["step_ms_by_chunks"].items())
+    how = f"chunks={fused['chunks']}" if fused["microbatches"] == 1 else f"{fused['microbatches']} microbatches"
     lines = [
         f"{job.model.name}, batch {job.batch} x {job.seq} tokens: modelled, on {job.size} x {job.machine.name}",
         format_table(header, rows),
         "",
-        f"Is async-TP worth it? {answer}. With chunks={fused['chunks']}, its speed over `{blocking}` is "
+        f"Is async-TP worth it? {answer}. With {how}, its speed over `{blocking}` is "
         f"{gains[0]:+.0%} in forward and {gains[1]:+.0%} in a training step.",
         f"The best chunk count is {fused['best_chunks']}. A step by count: {sweep}.",
     ]
+    if len(by_count := fused["step_ms_by_microbatches"]) > 1:
+        sweep = ", ".join(f"{count}: {ms:,.1f} ms" for count, ms in by_count.items())
+        lines.append(f"Chunks are for a batch that runs whole. A step by the count of microbatches: {sweep}.")
     if fused["host_bound"]:
         lines.append("The host cannot launch async's steps as fast as the GPU does them. More tokens would help.")
     if "dollars_per_day" in fused:

@@ -15,13 +15,14 @@ from .baselines import without_transfers
 from .timing import BLOCKING, FLOOR, Case, Record, add_memory, compare
 
 UNPACED, TWO, FOUR, AUTO = "async, unpaced", "async, 2 microbatches", "async, 4 microbatches", "async, auto"
+REGATHER = f"{TWO}, regather"
 _OPTIONS: dict[str, dict[str, Any]] = {
     BLOCKING: {"stage": BLOCKING},
     "async": {},
     TWO: {"microbatches": 2},
     FOUR: {"microbatches": 4},
     AUTO: {"microbatches": "auto"},
-    f"{TWO}, regather": {"microbatches": 2, "regather": True},
+    REGATHER: {"microbatches": 2, "regather": True},
 }
 _SEQ, _BATCH = 256, 4
 
@@ -29,8 +30,8 @@ _SEQ, _BATCH = 256, 4
 def cases(quick: bool) -> list[Case]:
     layers = 2 if quick else 8
     shape = f"float32 builtin model with {layers} layers, {_BATCH} x {_SEQ} tokens"
-    few, most = (BLOCKING, "async", TWO), [name for name in _OPTIONS if name != AUTO]
-    paces = [(0.4, few, 20.0)] if quick else [(0.2, few, 70.0), (0.4, most, 160.0), (0.8, few, 70.0)]
+    few = BLOCKING, "async", TWO  # so that the noisiest figure, the share that hides, gets many rounds
+    paces = [(0.4, few, 20.0)] if quick else [(0.2, few, 60.0), (0.4, few, 240.0), (0.8, (*few, FOUR, REGATHER), 60.0)]
     found = [
         Case(f"whole step, link at {ratio:.0%}", shape, partial(_paced, layers, names, ratio, seconds))
         for ratio, names, seconds in paces
@@ -57,7 +58,7 @@ def _unpaced(layers: int, group: Group, share: float) -> Record:
     """Nothing can hide here, so splitting can only lose. "auto" has to notice that."""
     models = {name: _model(group, layers, name) for name in ("async", TWO, FOUR, AUTO)}
     steps = {name: _step(model) for name, model in models.items()}
-    record = compare(group, steps, None, share * 70.0, blocking="async", floor="async")
+    record = compare(group, steps, None, share * 100.0, blocking="async", floor="async")
     add_memory(group, steps, record)
     results, count = record["results"], models[AUTO].plan.microbatches
     best = min(result["over_floor"] for name, result in results.items() if name != AUTO)

@@ -12,6 +12,7 @@ def pytest_configure(config):
     # A rank keeps freed memory, for speed. Tests time nothing, and two run at once, so here it goes back at once.
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(16 * 2**20))
+    os.environ.setdefault("MINITP_ROUNDS", "1")
     option = config.option
     option.nbval_sanitize_with = option.nbval_sanitize_with or str(Path(__file__).parent / "notebooks" / "nbval.cfg")
     option.nbval_current_env = not option.nbval_kernel_name

@@ -95,6 +95,7 @@ def test_bench_prints_json_alone_with_every_number_labelled(minitp_from_wheel):
         "forward",
         "forward + backward",
         "forward + backward, slower link",
+        "whole step, link at 40%",
     }
     for case in cases:
         results = case["results"]
@@ -107,4 +108,4 @@ def test_bench_prints_json_alone_with_every_number_labelled(minitp_from_wheel):
         assert ("DTensor" in results) == case["name"].startswith(("SwiGLU", "training"))
         assert all(0 < result["q1_ms"] <= result["median_ms"] <= result["q3_ms"] for result in results.values())
     assert cases[0]["results"]["async"]["bytes"] == 1024 * 1024 * 4
-    assert cases[-2]["results"].keys() >= set(minitp.STAGES)
+    assert cases[-3]["results"].keys() >= set(minitp.STAGES)

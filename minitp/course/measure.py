@@ -1,5 +1,6 @@
 """Check a learner's stage, time things, and keep the score."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -26,15 +27,22 @@ from .setup import Size, describe_load
 
 MakeStage = Callable[[Group], Stage]
 Prepare = Callable[[Group], Callable[[], object]]
-_ROUNDS = 5  # the first is the warm-up
 _ATTEMPTS, _MOST_DRIFT = 3, 1.25
+
+
+def rounds(usual: int) -> int:
+    """How often to repeat a measurement. The variable MINITP_ROUNDS lowers that, for a quicker and noisier lesson."""
+    most = os.environ.get("MINITP_ROUNDS") or str(usual)
+    if not most.isdecimal() or not int(most):
+        raise ValueError(f"MINITP_ROUNDS must be a whole number from 1 up, not {most!r}.")
+    return min(usual, int(most))
 
 
 def seconds(
     group: Group, calls: Iterable[Callable[[], object]], pick: Callable[[Iterable[float]], float] = median
 ) -> list[float]:
     """On every rank: the time that the slowest rank takes for each call. They take turns, after a warm-up."""
-    samples = interleave(group, {str(place): call for place, call in enumerate(calls)}, rounds=2 * _ROUNDS)
+    samples = interleave(group, {str(place): call for place, call in enumerate(calls)}, rounds=1 + rounds(9))
     return [pick(times[1:]) for times in samples.values()]
 
 
@@ -64,12 +72,14 @@ def profile(ranks: Ranks, cases: Mapping[str, Prepare], pace: tuple[str, float] 
 def _fastest(group: Group, calls: Variants) -> tuple[dict[str, Trace], str]:
     """The traces, and a note if the machine was busy."""
     traces: dict[str, list[Trace]] = {name: [] for name in calls}
-    shares = []
-    for _ in range(_ROUNDS):
+    shares = [core_share(group)]
+    for call in calls.values():  # the warm-up
+        call()
+    for _ in range(rounds(4)):
         shares.append(core_share(group))
         for name, call in calls.items():
             traces[name].append(profiling.profile(group, lambda _, call: call(), call, warmup=0))
-    fastest = {name: min(rounds[1:], key=lambda trace: trace.time) for name, rounds in traces.items()}
+    fastest = {name: min(each, key=lambda trace: trace.time) for name, each in traces.items()}
     return fastest, busy_note(group, shares)
 
 

@@ -14,8 +14,7 @@ from ..model import load_model
 from ..model.llama import Llama
 from ..ranks import Group, Ranks
 from ..ranks.timing import interleave
-
-_ROUNDS = 5
+from .measure import rounds
 
 
 def time_steps(
@@ -35,7 +34,7 @@ def time_steps(
                 for parameter, same in zip(model.parameters(), floor.parameters(), strict=True):
                     parameter.data = same.data
             steps[name] = partial(_step, model, tokens)
-        return {name: times[1:] for name, times in interleave(group, steps, rounds=1 + _ROUNDS).items()}
+        return {name: times[1:] for name, times in interleave(group, steps, rounds=1 + rounds(5)).items()}
 
     return ranks.run(run)[0]
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from minitp import analysis
+from minitp.analysis.checker.check import check_record
+from minitp.analysis.recorder.record import Call, record
 from minitp.p2p.executor import Pending
 from tests.analysis.test_shipped_schedules import assert_clean
 from tests.model.common import small_builtin
@@ -64,7 +66,7 @@ def test_removing_any_one_wait_is_caught():
                 real(pending)
 
         with mock.patch.object(Pending, "wait", wait):
-            return analysis.check(run, 2), next(waits[0])
+            return check_record(record(Call(run, (), {}, lambda dtype: None), 2).steps), next(waits[0])
 
     report, total = check_without(None)
     assert (report.ok, total) == (True, 2 * (2 * 6 + 1) + 1)

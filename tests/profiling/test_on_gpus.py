@@ -106,7 +106,7 @@ def test_the_shapes_are_llama_3_8bs():
 def measure(group, driver, function, pytorch=None, **options):
     with (
         mock.patch.object(gpus, "_pytorch", pytorch or gpus._pytorch),
-        mock.patch("minitp.bench.timing._GPU_CALLS", 2),
+        mock.patch("minitp.ranks.timing._GPU_CALLS", 2),
     ):
         record = bench.measure(group, Case("a case", "[small]", partial(function, **options)), 0.0)
     return json.loads(json.dumps(record)), bench.format_case(record)

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from minitp.analysis.simulator import local
-from minitp.bench import timing
-from minitp.course import measure, setup
+from minitp.course import setup
 from minitp.doctor import checks
 from minitp.p2p.cuda import probe
+from minitp.ranks import timing
 
 from . import installed
 from .fake_torch import properties, start_nccl
@@ -66,7 +66,8 @@ def install(folder, gpus, capability=(9, 0), broken=None):
         can_device_access_peer=lambda a, b: broken != "no peer access",
     )
     dist.init_process_group = init_process_group
+    assert timing._GPU_CALLS > 1
     timing._GPU_CALLS, probe._PATIENCE = 1, 0.2 if broken == "stuck copies" else probe._PATIENCE
     checks.SCALE, local._WIDTHS["cuda"] = 1, 128
     setup._ON_GPUS = replace(setup._ON_GPUS, tokens=1024, dim=32)
-    setup._ON_CPUS, measure._ROUNDS = replace(setup._ON_CPUS, dim=64), 2
+    setup._ON_CPUS = replace(setup._ON_CPUS, dim=64)

@@ -9,6 +9,8 @@ import torch
 
 from .errors import RankError
 
+_REMEMBERED = 16
+
 
 class Link:
     """The wire into one rank. It carries one transfer at a time, and each takes bytes / bandwidth."""
@@ -16,18 +18,30 @@ class Link:
     def __init__(self, bandwidth: float | None, timeout: float) -> None:
         self.bandwidth = bandwidth
         self._timeout = timeout
-        self._free_at = 0.0
+        self._busy: list[tuple[float, float]] = []  # the latest stretches, in order
         self._lock = threading.Lock()  # the copier and the compute thread share the wire
 
     def reserve(self, nbytes: int, ready: float) -> tuple[float, float]:
-        """Queue a transfer that both ends were ready for at `ready`. Returns when it starts and when it is due."""
+        """Queue a transfer that both ends were ready for at `ready`. Returns when it starts and when it is due.
+
+        We may hear of a peer's later push before its earlier one, since they come over different sockets. So a
+        transfer takes the wire's free time from `ready` on, also where that lies before another's.
+        """
         if self.bandwidth is None:
             return ready, ready
-        duration = self.seconds_for(nbytes)
+        left, now, taken = self.seconds_for(nbytes), ready, []
         with self._lock:
-            start = max(ready, self._free_at)
-            self._free_at = start + duration
-        return start, start + duration
+            for begin, end in [*self._busy, (math.inf, math.inf)]:
+                if begin > now:
+                    taken.append((now, min(begin, now + left)))
+                    if now + left <= begin:
+                        break
+                    left -= begin - now
+                now = max(now, end)
+            self._busy = sorted(self._busy + taken)
+            if len(self._busy) > _REMEMBERED:  # what is forgotten counts as busy
+                self._busy[: -_REMEMBERED + 1] = [(0.0, self._busy[-_REMEMBERED][1])]
+        return taken[0][0], taken[-1][1]
 
     def seconds_for(self, nbytes: int) -> float:
         duration = nbytes / (self.bandwidth or math.inf)

@@ -1,9 +1,11 @@
 """minitp: from naive tensor parallelism to async-TP, small enough to read."""
 
 from . import analysis
+from .interop.from_linear import ColumnLinear, RowLinear
+from .interop.region import split_sequence
+from .interop.report import fusion_report
+from .interop.verify import verify
 from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, load_tokenizer, save_model
-from .model.from_linear import ColumnLinear, RowLinear
-from .model.region import split_sequence
 from .profiling import Trace, profile
 from .ranks import Group, RankError, init, launch
 from .stages import STAGES, all_gather_matmul, matmul_reduce_scatter
@@ -22,6 +24,7 @@ __all__ = [
     "clip_grad_norm_",
     "full_gradients",
     "full_state_dict",
+    "fusion_report",
     "generate",
     "init",
     "launch",
@@ -31,4 +34,5 @@ __all__ = [
     "profile",
     "save_model",
     "split_sequence",
+    "verify",
 ]

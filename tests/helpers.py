@@ -52,13 +52,13 @@ def agent_store():
     )
 
 
-def as_under_torchrun(store, script, *args):
-    """The last line that each of two ranks prints."""
+def as_under_torchrun(store, script, *args, size=2):
+    """The last line that each rank prints."""
     common = {
         "MASTER_ADDR": store.host,
         "MASTER_PORT": str(store.port),
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "2",
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RESTART_COUNT": "0",
     }
@@ -69,12 +69,12 @@ def as_under_torchrun(store, script, *args):
             stdout=subprocess.PIPE,
             text=True,
         )
-        for rank in range(2)
+        for rank in range(size)
     ]
     try:
         printed = [process.communicate(timeout=200)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
+    assert [process.returncode for process in processes] == [0] * size
     return [text.splitlines()[-1] for text in printed]

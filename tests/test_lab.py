@@ -68,9 +68,7 @@ def lab(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cwd"),
     [
-        ([COURSE, "--no-browser", "--port=0"], "."),
         (["--ip", "127.0.0.1", "--port", "0", "--no-browser"], COURSE),
-        (["--ip=127.0.0.1", "--port", "0", "--no-browser", COURSE], "."),
         (["--no-browser", "--ServerApp.ip=127.0.0.1", COURSE, "--ServerApp.port", "0", "--allow-root"], "."),
     ],
 )
@@ -95,6 +93,7 @@ def test_another_first_page_can_be_asked_for(lab):
     [
         (["--port", "9000"], "."),
         (["--port", "9000", "here"], "here"),
+        (["--ip=127.0.0.1", "--port", "0", "--no-browser", "here"], "here"),
         (["-y", "here", "--debug"], "here"),
         (["--collaborative", "here", "--browser", "firefox"], "here"),
     ],

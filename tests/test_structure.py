@@ -16,6 +16,7 @@ ORDER = [
     "p2p",
     "stages",
     "model",
+    "interop",
     "profiling",
     "bench",
     "analysis",

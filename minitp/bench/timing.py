@@ -34,8 +34,9 @@ def compare(
     blocking: str = BLOCKING,
     part: Callable[[], float] | None = None,
     floor: str = FLOOR,
+    other_baselines: Mapping[str, tuple[str, str]] | None = None,
 ) -> Record:
-    """Interleave the variants, and relate each to `floor` and to `blocking`.
+    """Interleave the variants, and relate each to `floor` and `blocking`, or to its pair in `other_baselines`.
 
     With a `transfer_ratio`, each round paces the link so that `blocking`'s bytes take that many times as long as
     the first variant's recent median, which keeps the ratio true when the machine speeds up or slows down. To go by
@@ -69,13 +70,14 @@ def compare(
     def typical(relation: Callable[[float, float], float], name: str, other: str) -> float:
         return median(map(relation, samples[name], samples[other]))  # within a round, where the drift is least
 
-    exposed = typical(operator.sub, blocking, floor)
     record = summarise(samples)
     for name, result in record["results"].items():
+        lowest, highest = (other_baselines or {}).get(name, (floor, blocking))
+        exposed = typical(operator.sub, highest, lowest)
         result |= {
-            "over_floor": typical(operator.truediv, name, floor),
+            "over_floor": typical(operator.truediv, name, lowest),
             "over_async": typical(operator.truediv, name, "async") if "async" in samples else None,
-            "overlap_efficiency": 1 - typical(operator.sub, name, floor) / exposed if exposed > 0 else None,
+            "overlap_efficiency": 1 - typical(operator.sub, name, lowest) / exposed if exposed > 0 else None,
             "bytes": traffic[name].bytes if traffic[name].calls or name == FLOOR else None,  # None: not through minitp
             "calls": dict(traffic[name].calls),
         }
@@ -83,6 +85,15 @@ def compare(
         record["notes"].append(drift_note(yardsticks))
     transfer_ms = None if bandwidth is None else 1e3 * moved / bandwidth
     return record | {"kind": kind_of_number(bandwidth), "link_bandwidth": bandwidth, "transfer_ms": transfer_ms}
+
+
+def unpaced(group: Group, call: Callable[[], object]) -> Callable[[], None]:
+    def run() -> None:
+        pace, group.link_bandwidth = group.link_bandwidth, None
+        call()
+        group.link_bandwidth = pace
+
+    return run
 
 
 def add_memory(group: Group, variants: Variants, record: Record) -> None:

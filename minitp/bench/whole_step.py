@@ -12,7 +12,7 @@ from ..model.config import parse_config
 from ..model.llama import Llama
 from ..ranks import Group
 from .baselines import without_transfers
-from .timing import BLOCKING, FLOOR, Case, Record, add_memory, compare
+from .timing import BLOCKING, FLOOR, Case, Record, add_memory, compare, unpaced
 
 UNPACED, TWO, FOUR, AUTO = "async, unpaced", "async, 2 microbatches", "async, 4 microbatches", "async, auto"
 REGATHER = f"{TWO}, regather"
@@ -42,13 +42,10 @@ def cases(quick: bool) -> list[Case]:
 def _paced(layers: int, names: Iterable[str], ratio: float, seconds: float, group: Group, share: float) -> Record:
     """`sequence`'s transfers take `ratio` times as long as the arithmetic. The floor is `async` with no pace."""
     steps = {name: _step(_model(group, layers, name)) for name in names}
-
-    def unpaced() -> None:
-        pace, group.link_bandwidth = group.link_bandwidth, None
-        steps["async"]()
-        group.link_bandwidth = pace
-
-    variants = {FLOOR: _step(_model(without_transfers(group), layers, BLOCKING)), UNPACED: unpaced} | steps
+    variants = {
+        FLOOR: _step(_model(without_transfers(group), layers, BLOCKING)),
+        UNPACED: unpaced(group, steps["async"]),
+    } | steps
     record = compare(group, variants, ratio, share * seconds, floor=UNPACED)
     add_memory(group, steps, record)
     return record | {"notes": [f"The floor is `{UNPACED}`, and `{FLOOR}` sets the pace.", *record["notes"]]}

@@ -56,6 +56,7 @@ def train(
     device: _Device = "auto",
     recompute: Annotated[bool, typer.Option("--recompute", help="Activation checkpointing, of every layer.")] = False,
     microbatches: Annotated[str, _option("Parts of a batch that overlap: a count, or auto.", _RANKS)] = "1",
+    fsdp: Annotated[int, _option("Split the ranks into so many TP groups, with FSDP across them.", _RANKS)] = 1,
     regather: Regather = False,
     save_every: Annotated[int, _option("Steps between checkpoints.")] = 50,
     validate_every: Annotated[int, _option("Steps between validations.")] = 10,
@@ -71,7 +72,10 @@ def train(
         peak = (1e-3 if is_builtin(model) else 5e-5) if lr is None else lr
         rise = steps // 10 if warmup is None else warmup
         recipe = Recipe(model, steps, batch, seq, peak, rise, weight_decay, clip, seed)
-        manner = Manner(stage, recompute, save_every, validate_every, parse_microbatches(microbatches), regather)
+        manner = Manner(stage, recompute, save_every, validate_every, parse_microbatches(microbatches), regather, fsdp)
+        check_range("fsdp", fsdp, 1, team.size)
+        if fsdp > 1 and manner.microbatches != 1:
+            raise ValueError("--microbatches cannot go with --fsdp, which gathers one block's weights at a time.")
         if stage not in ("ring", "async") and (regather or manner.microbatches not in (1, "auto")):
             raise ValueError(f"--microbatches and --regather need --stage ring or async, not {stage}.")
         if team.is_first:

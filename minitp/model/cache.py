@@ -12,7 +12,8 @@ Layers = dict[nn.Module, tuple[Tensor, Tensor]]
 class KVCache:
     """Each layer's keys and values, [batch, kv_heads/tp, seq, head_dim]. It is split as the heads are, for free."""
 
-    def __init__(self) -> None:
+    def __init__(self, padding: Tensor | None = None) -> None:
+        self.padding = padding  # [batch]: how many tokens at the start of each row are not its text
         self.length = 0  # the real tokens so far. Anything stored beyond them came from padding.
         self._layers: Layers = {}
         self.masks = None  # no two calls have the same lengths
@@ -33,6 +34,7 @@ class EarlierTokens:
     received: Layers
     handed_on: Layers | None
     masks: dict[object, Tensor]  # attention keeps its mask for backward, so the layers share them
+    padding = None
 
     @staticmethod
     def chain(count: int, is_linked: bool, masks: dict[object, Tensor]) -> list["EarlierTokens"]:

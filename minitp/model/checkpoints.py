@@ -1,7 +1,6 @@
 """Load models in the Hugging Face layout. A rank reads only its own slices."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -23,10 +22,11 @@ from ..stages.megatron import Megatron
 from ..stages.ops import DTYPES
 from . import builtin
 from .config import Config, parse_config, parse_stop_tokens
-from .files import CONFIG, GENERATION, TOKENIZER, Files, read_json
+from .files import CONFIG, GENERATION, Files, read_json
 from .hub import NoNetwork
 from .llama import Llama
 from .planning import Microbatches, check_microbatches
+from .tokenizer import tokenizer_from
 from .unsplit import Shard, shards
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -104,19 +104,10 @@ def _own_stage(stage: str | Stage, group: Group, microbatches: Microbatches, reg
 
 
 def load_tokenizer(folder_or_hub_id: str | os.PathLike[str]) -> Tokenizer:
-    """The checkpoint's tokenizer.json. Like `load_model`, it needs no network once the file is cached."""
+    """The checkpoint's tokenizer, with its added tokens. It needs no network once the files are cached."""
     if is_builtin(folder_or_hub_id):
         raise ValueError("the built-in model has no tokenizer: its tokens are bytes, as in list(text.encode()).")
     return tokenizer_from(Files(folder_or_hub_id))
-
-
-def tokenizer_from(files: Files) -> Tokenizer:
-    path = files.find(TOKENIZER)
-    text = json.dumps(read_json(path))
-    try:
-        return Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise ValueError(f"{path} is not a tokenizer: {error}.") from None
 
 
 def is_builtin(source: str | os.PathLike[str]) -> bool:

@@ -20,6 +20,11 @@ _LIMITS = {  # far above any published model, and low enough that a typing error
     "intermediate_size": 2**20,
     "vocab_size": 2**22,
 }
+_UNSUPPORTED = {  # keys that change what transformers computes for these types
+    "per_layer_config": "gives some layers other settings",
+    "kv_sharing_modes": "shares keys and values between layers",
+    "num_kv_shared_layers": "shares keys and values between layers",
+}
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -41,6 +46,7 @@ class Config:
     kv_heads: int
     head_dim: int
     norm_eps: float
+    attention_dropout: float
     rope_type: str
     rope: dict[str, float]  # rope_theta, and the keys that the type needs
     windows: tuple[int | None, ...]  # for each layer, how many tokens one can see, itself included; None for all
@@ -75,8 +81,14 @@ def parse_config(source: dict[str, Any]) -> Config:
         raise ValueError(f"config.json has model_type {kind!r}, but minitp runs only {', '.join(_TYPES)}.")
     if source.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"config.json has hidden_act {source['hidden_act']!r}, but minitp has only 'silu' (SwiGLU).")
-    if source.get("attention_dropout"):
-        raise ValueError(f"config.json has attention_dropout {source['attention_dropout']!r}; minitp has none: set 0.")
+    dropout = source.get("attention_dropout") or 0.0
+    if type(dropout) not in (int, float) or not 0 <= dropout < 1:
+        raise ValueError(f"config.json has attention_dropout = {dropout!r}, which should be from 0 to below 1.")
+    if source.get("is_causal") is not None and not _flag(source, "is_causal"):
+        raise ValueError("config.json has is_causal: false, but minitp's attention is always causal.")
+    for key, meaning in _UNSUPPORTED.items():
+        if source.get(key):
+            raise ValueError(f"config.json has {key}, which {meaning}. minitp does not have that.")
     if source.get("quantization_config"):
         raise ValueError("config.json has a quantization_config, but minitp loads only unquantised weights.")
 
@@ -93,6 +105,7 @@ def parse_config(source: dict[str, Any]) -> Config:
     return Config(
         **sizes,
         norm_eps=_positive(source, "rms_norm_eps", 1e-6),
+        attention_dropout=dropout,
         rope_type=rope_type,
         rope=rope,
         windows=(None,) * layers if kind == "llama" else _parse_windows(source, layers),
@@ -160,6 +173,8 @@ def _parse_rope(source: dict[str, Any]) -> tuple[str, dict[str, float]]:
     block = source.get("rope_scaling") or source.get("rope_parameters") or {}
     if not isinstance(block, dict):
         raise ValueError(f"config.json's RoPE settings should be an object, not {block!r}.")
+    if nested := [key for key, value in block.items() if isinstance(value, dict)]:
+        raise ValueError(f"config.json has RoPE settings for {nested[0]} alone, but minitp has one set for all layers.")
     kind = str(block.get("rope_type", block.get("type", "default")))
     if kind not in _ROPE_KEYS:
         raise ValueError(f"config.json has RoPE type {kind!r}, but minitp knows only {', '.join(_ROPE_KEYS)}.")

@@ -14,7 +14,8 @@ from .hub import HubModel, NoNetwork
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 TOKENIZER, GENERATION = "tokenizer.json", "generation_config.json"
-COMPANIONS = (TOKENIZER, GENERATION, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_RARER = ("added_tokens.json", "chat_template.json", "vocab.json", "merges.txt", "tokenizer.model")
+COMPANIONS = (TOKENIZER, GENERATION, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", *_RARER)
 
 
 class Files:
@@ -52,7 +53,9 @@ class Files:
         """A small file that a checkpoint may lack. If the hub cannot say whether it does, that is an error."""
         return self._place.fetch(name, quietly=True) if isinstance(self._place, HubModel) else self._at_hand(name)
 
-    def companions(self, names: Sequence[str] = COMPANIONS, endure: type[OSError] = NoNetwork) -> list[Path]:
+    def companions(
+        self, names: Sequence[str] = COMPANIONS, endure: type[OSError] = NoNetwork, who: str = "A saved model"
+    ) -> list[Path]:
         """Those of the tokenizer's and generation's files that the checkpoint has.
 
         After an error of the kind to `endure`, it gives those in the cache, and says which may be missing.
@@ -62,7 +65,8 @@ class Files:
         except endure as error:
             unknown = {name for name in names if self._at_hand(name) is None}
             if unknown - self._reported:
-                say(f"{error} A saved model will have no {', '.join(sorted(unknown))}.")
+                listed = ", ".join(sorted(unknown, key=lambda name: (name in _RARER, name)))
+                say(f"{error} {who} will have no {listed}, if the model has those.")
             self._reported |= unknown
             return [path for path in map(self._at_hand, names) if path is not None]
 

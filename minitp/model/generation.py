@@ -5,27 +5,41 @@ import math
 import torch
 from torch import Tensor
 
+from ..ranks import Group
 from .cache import KVCache
+from .config import Config
+from .inputs import check_tokens
 from .llama import Llama
 
 
 @torch.no_grad()
-def generate(model: Llama, tokens: Tensor, max_new_tokens: int, temperature: float = 0.0) -> Tensor:
+def generate(
+    model: Llama, tokens: Tensor, max_new_tokens: int, temperature: float = 0.0, attention_mask: Tensor | None = None
+) -> Tensor:
     """[batch, seq] -> the same followed by up to `max_new_tokens` more, identical on every rank.
 
     Temperature 0 takes the likeliest token; otherwise rank 0's random generator draws. A row that has ended repeats
     its end-of-text token, and generation stops when all have ended. The prompt runs once, into a KV cache.
+    For prompts of different lengths, `attention_mask` is 0 at the padding, which may lie on either side.
     """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]  # PEFT's
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
+    if any(hasattr(module, "unshard") for module in model.modules()):
+        raise ValueError("generate does not run under fully_shard. Save the model, and load it without FSDP.")
     if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
         raise ValueError(f"max_new_tokens must be a whole number from 0 up, not {max_new_tokens!r}.")
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be 0 or more, not {temperature!r}.")
     tokens, group = model._checked(tokens, "tokens"), model.stage.group
+    _check_cache_limit(model.config, tokens.shape[1] + max_new_tokens)
     stop_tokens = tokens.new_tensor(model.config.stop_tokens)
     ended = tokens.new_zeros(len(tokens))
-    cache = KVCache()
+    prompt, padding = tokens, None
+    if attention_mask is not None:  # move the padding to the left. RoPE sees only distances, so no position changes.
+        is_real = _checked_mask(attention_mask, tokens, group)
+        tokens, padding = tokens.gather(1, is_real.argsort(dim=1, stable=True)), (1 - is_real).sum(1)
+    cache = KVCache(padding)
     for _ in range(max_new_tokens):
         logits = model._whole(model._logits(tokens[:, cache.length :], cache)[-1]).double()  # [batch, vocab]
         if not logits.amax(-1).isfinite().all():  # argmax would take a NaN for the likeliest token
@@ -44,4 +58,22 @@ def generate(model: Llama, tokens: Tensor, max_new_tokens: int, temperature: flo
         tokens = torch.cat([tokens, chosen[:, None]], dim=1)
         if ended.all():
             break
-    return tokens
+    return torch.cat([prompt, tokens[:, prompt.shape[1] :]], dim=1)
+
+
+def _check_cache_limit(config: Config, length: int) -> None:
+    """transformers' forward pass ignores these keys, but its KV cache follows them, and so forgets the early tokens."""
+    for key in ["attention_chunk_size"] + ["sliding_window"] * (config.source["model_type"] == "llama"):
+        if isinstance(limit := config.source.get(key), int) and 0 < limit < length:
+            raise ValueError(
+                f"config.json has {key} = {limit}, and this text could reach {length} tokens. Libraries differ in what "
+                "that means for this model type: remove the key, or ask for fewer tokens."
+            )
+
+
+def _checked_mask(mask: Tensor, tokens: Tensor, group: Group) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.shape != tokens.shape or not ((mask == 0) | (mask == 1)).all():
+        raise ValueError(f"attention_mask must be a tensor of 0s and 1s, with the tokens' shape {list(tokens.shape)}.")
+    if not mask.any(1).all():
+        raise ValueError("a row of attention_mask is all 0, and the model needs a token to start from.")
+    return check_tokens(mask.long(), "attention_mask", 2, group, None, is_warm_step=False)

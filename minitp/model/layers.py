@@ -6,8 +6,9 @@ after `backward()`, and an accumulated gradient is never summed twice.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +19,27 @@ from ..stages import Stage
 from ..stages.autograd import first_order
 from ..stages.collectives import ScatterTokens, SumGradients, SumPartials
 from .layout import Split
+from .replicated import sum_over_heads
+from .state import Place, for_loading, for_saving
+
+_LAYERS: "WeakSet[SplitLayer]" = WeakSet()
+
+
+def split_parameters() -> "dict[int, tuple[SplitLayer, str]]":
+    """By id, every parameter in this process that is a shard: its layer, and its name there."""
+    layers = (layer for layer in list(_LAYERS) if "splits" in vars(layer) and layer.stage.group.size > 1)
+    return {id(layer._parameters.get(name)): (layer, name) for layer in layers for name in layer.splits}
 
 
 class SplitLayer(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
     _rows: Tensor | None = None  # of a fused layer: the whole layer's outputs, in the order in which ranks hold them
+    completes_gradients = True  # see `replicated.own_parameters`
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        _LAYERS.add(layer := super().__new__(cls))  # here, so that copies are found too
+        return layer
 
     def __init__(self, stage: Stage) -> None:
         super().__init__()
@@ -52,20 +68,60 @@ class SplitLayer(nn.Module):
             return _SumSharedRows.apply(tensor, self.splits[name][1], self.stage.group_for_collectives)
         return SumGradients.apply(tensor, self.stage.group_for_collectives)
 
+    def place(self, name: str) -> Place:
+        return Place(*self.splits[name], self._rows, self.stage.group.rank)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and self.stage.group.size > 1:
+            destination |= {
+                prefix + name: for_saving(destination[prefix + name], self.place(name)) for name in self.splits
+            }
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in self.splits:
+            if isinstance(x := state_dict.get(key := prefix + name), Tensor):
+                state_dict[key] = for_loading(x, self._parameters[name], self.place(name), key)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(parameter.shape)}" for name, parameter in self.named_parameters())
 
 
-class ColumnLinear(SplitLayer):
+class SplitLinear(SplitLayer):
+    """What a column and a row layer have in common. Its sizes are those of the whole layer."""
+
+    in_features: int
+    out_features: int
+    is_transposed = False  # the weight is stored as [inputs, outputs], as in GPT-2
+
+    @property
+    def splits_outputs(self) -> bool:
+        return self.splits["weight"][0] == self.is_transposed
+
+    def matrix(self) -> Tensor:
+        """[inputs, outputs], as a stage takes it."""
+        return self.parameter("weight") if self.is_transposed else self.parameter("weight").T
+
+    def tokens_first(self, x: Tensor) -> Tensor:
+        """From the caller's layout to a stage's. They differ only in a user's own model."""
+        return x
+
+    def tokens_back(self, y: Tensor) -> Tensor:
+        return y
+
+
+class ColumnLinear(SplitLinear):
     def __init__(self, stage: Stage, inputs: int, outputs: Split, bias: bool = False) -> None:
         super().__init__(stage)
+        self.in_features, self.out_features = inputs, outputs.total
         self.declare("weight", outputs, inputs)
         self.bias = None
         if bias:
             self.declare("bias", outputs if stage.splits_features else outputs.total)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(x, self)[0]
+        return _project(x, [self])[0]
 
     def is_partial(self, name: str) -> bool:
         return name in self.splits and super().is_partial(name)  # its outputs have all the tokens
@@ -73,13 +129,27 @@ class ColumnLinear(SplitLayer):
 
 def project(x: Tensor, *linears: ColumnLinear) -> list[Tensor]:
     """Apply several column linears to one input, which then has to be gathered only once."""
-    ys = linears[0].stage.column(x, [linear.parameter("weight").T for linear in linears])
+    if all(type(each) is ColumnLinear and not _is_altered(each) for each in linears):
+        return _project(x, linears)
+    return [linear(x) for linear in linears]  # an adapter or a hook must not be passed by
+
+
+def _is_altered(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in vars(module)
+
+
+def _project(x: Tensor, linears: Sequence[ColumnLinear]) -> list[Tensor]:
+    ys = linears[0].stage.column(x, [linear.matrix() for linear in linears])
     return [y if linear.bias is None else y + linear.parameter("bias") for y, linear in zip(ys, linears, strict=True)]
 
 
-class RowLinear(SplitLayer):
+class RowLinear(SplitLinear):
+    heads: int | None = None  # of this rank. If it is set, a user's parameters may lie between the columns and this.
+
     def __init__(self, stage: Stage, inputs: Split, outputs: int, bias: bool = False) -> None:
         super().__init__(stage)
+        self.in_features, self.out_features = inputs.total, outputs
         if stage.splits_features:
             self.declare("weight", outputs, inputs)
         else:
@@ -89,7 +159,9 @@ class RowLinear(SplitLayer):
             self.declare("bias", outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.stage.row(x, self.weight.T)
+        if self.heads is not None and self.stage.splits_features and not self.stage.splits_tokens:
+            sum_over_heads(x, self.stage.group, self.heads, split_parameters)
+        y = self.stage.row(x, self.matrix())
         return y if self.bias is None else y + self.parameter("bias")  # after the sum, so it counts once
 
 

@@ -7,6 +7,7 @@ comments show the most split case; under `naive` and `megatron` some of those di
 import math
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, VocabEmbedding, 
 from .layout import Layout, lay_out
 from .loss import IGNORED, vocab_parallel_loss
 from .planning import Microbatches, Plan, Planner
+from .randomness import forked
+from .replicated import declare_replicated, own_parameters, sum_over_tokens
 
 Rotation = tuple[Tensor, Tensor]  # the cosine and sine of RoPE's angles, each [seq, head_dim / 2]
 
@@ -42,7 +45,7 @@ class Attention(nn.Module):
         self.o_proj = RowLinear(stage, layout.query, config.dim, config.o_bias)
         self.q_norm = HeadNorm(stage, config.head_dim, config.norm_eps) if config.head_norms else nn.Identity()
         self.k_norm = HeadNorm(stage, config.head_dim, config.norm_eps) if config.head_norms else nn.Identity()
-        self.head_dim, self.window = config.head_dim, window
+        self.stage, self.head_dim, self.window, self.dropout = stage, config.head_dim, window, config.attention_dropout
         self.kv_of_head = torch.tensor(layout.kv_of_head, device=stage.group.device)  # a list would be sent every time
 
     def forward(self, x: Tensor, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
@@ -62,22 +65,38 @@ class Attention(nn.Module):
         if cache is not None:
             k, v = cache.extend(self, k, v)
         k, v = k.index_select(1, self.kv_of_head), v.index_select(1, self.kv_of_head)
-        mixed = attend(q, k, v, self.window, cache.masks if cache else None)
+        masks, padding = (cache.masks, cache.padding) if cache else (None, None)
+        dropout = self.dropout if self.training and not isinstance(cache, KVCache) else 0.0
+        with forked(self.stage.group, self.stage.splits_features) if dropout else nullcontext():
+            mixed = attend(q, k, v, self.window, masks, padding, dropout)
         return rearrange(mixed, "batch head seq d -> seq batch (head d)")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, masks: dict[object, Tensor] | None = None) -> Tensor:
-    """Causal attention. The queries are those of the last tokens, and each sees at most `window` keys."""
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+    masks: dict[object, Tensor] | None = None,
+    padding: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Causal attention. The queries are those of the last tokens, and each sees at most `window` keys.
+
+    `padding` [batch] counts the tokens at the start of each row that no other token may see.
+    """
     queries, keys = q.shape[2], k.shape[2]
-    if queries == keys <= (window or keys):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    if queries == keys <= (window or keys) and padding is None:
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
     masks = {} if masks is None else masks
     if (queries, keys, window) not in masks:
         positions = torch.arange(keys, device=q.device)
         age = positions[-queries:, None] - positions  # [queries, keys]
         hidden = (age < 0) | (age >= (window or keys))
-        masks[queries, keys, window] = torch.zeros_like(age, dtype=autocast_dtype(q)).masked_fill_(hidden, -math.inf)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=masks[queries, keys, window])
+        if padding is not None:
+            hidden = hidden | ((positions < padding.view(-1, 1, 1, 1)) & (age != 0))  # [batch, 1, queries, keys]
+        masks[queries, keys, window] = torch.zeros_like(hidden, dtype=autocast_dtype(q)).masked_fill_(hidden, -math.inf)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=masks[queries, keys, window], dropout_p=dropout)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -153,9 +172,12 @@ class Llama(nn.Module):
         self.model = Decoder(config, layout, stage)
         self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
         self._tie()
+        self.train(not config.attention_dropout)  # as in transformers, dropout waits for model.train()
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank."""
+    def forward(self, tokens: Tensor, labels: Tensor | None = None) -> Tensor:
+        """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank. With `labels`, it gives `loss`."""
+        if labels is not None:
+            return self._checked_loss(tokens, labels)
         tokens = self._checked(tokens, "tokens")
         count = self._follow(self._plan(tokens))
         logits = self._whole(self._logits(tokens) if count == 1 else self._interleaved(tokens, None, count))
@@ -163,6 +185,10 @@ class Llama(nn.Module):
 
     def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
         """Mean cross-entropy. labels[b, t] is what should follow tokens[b, t], or -100 to leave that one out."""
+        is_in_fsdp = hasattr(self, "unshard")  # which gathers the parameters in a hook on the call
+        return self(tokens, labels) if is_in_fsdp else self._checked_loss(tokens, labels)
+
+    def _checked_loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
         tokens, labels = self._checked(tokens, "tokens"), self._checked(labels, "labels", IGNORED)
         if labels.shape != tokens.shape:
             raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
@@ -181,11 +207,28 @@ class Llama(nn.Module):
     def _logits(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         """[batch, seq] -> [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
         seq = tokens.shape[1]
-        logits = self.lm_head(self.model(self._padded(tokens), cache))
+        has_additions = cache is None and self._prepare_additions()
+        with forked(self.stage.group) if has_additions and self.stage.splits_tokens else nullcontext():
+            logits = self.lm_head(self.model(self._padded(tokens), cache))
         self._has_run = True
         if cache is not None:
             cache.length += seq
         return logits[:seq] if len(logits) > seq else logits
+
+    @eager
+    def _prepare_additions(self) -> bool:
+        """Parameters that the user has added, such as an adapter's, have to get complete gradients too."""
+        stage, added = self.stage, own_parameters(self.model)
+        if stage.splits_features:
+            sum_over_tokens(self.lm_head, stage.group_for_collectives, "lm_head")  # it sees only some words
+        if added and stage.splits_tokens:
+            sum_over_tokens(self.model, stage.group_for_collectives, "model")
+        elif added:
+            declare_replicated(added.values())
+            for layer in self.modules():
+                if isinstance(layer, RowLinear):
+                    layer.heads = 0
+        return bool(added)
 
     @eager
     def _interleaved(self, tokens: Tensor, labels: Tensor | None, count: int) -> Tensor:

@@ -21,6 +21,7 @@ from ..stages.async_tp import Async
 from ..stages.ring import Ring
 from . import builtin
 from .interleaved import cut
+from .replicated import own_parameters
 
 if TYPE_CHECKING:
     from .llama import Llama
@@ -102,6 +103,7 @@ class Planner:
 
 def _obstacles(model: "Llama") -> Iterator[str]:
     """Microbatches use the layers' parameters, and do not call the layers."""
+    yield from (f"your parameter {name}" for name in own_parameters(model.model))
     for name, module in list(model.named_modules())[1:]:
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             yield f"the module hooks of {name}"
@@ -155,7 +157,7 @@ def _first_blocks(model: "Llama") -> "Llama":
     config, originals = model.config, dict(model.named_parameters(remove_duplicate=False))
     short = replace(config, windows=config.windows[:_TRIAL_BLOCKS], vocab=16 * model.stage.group.size, pad_token=None)
     twin = type(model)(short, copy.copy(model.stage))
-    twin.model.recompute = model.model.recompute
+    twin.train(model.training).model.recompute = model.model.recompute
     for name, parameter in list(twin.named_parameters(remove_duplicate=False)):
         like = originals[name]
         values = like.detach() if ".layers." in name else builtin.whole_tensor(name, list(parameter.shape)).to(like)

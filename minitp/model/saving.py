@@ -11,10 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..text import read_text
-from .files import COMPANIONS, CONFIG, WEIGHTS
+from . import companions
+from .checkpoints import check_weights
+from .files import CONFIG, WEIGHTS
 from .llama import Llama
-from .unsplit import Shard, shards
+from .unsplit import Shard, is_first_replica, over_replicas, shards
 
 DRAFT = ".saving-"
 
@@ -27,25 +28,32 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
+    if missing := sorted(check_weights(None, model.config).keys() - dict(model.named_parameters()).keys()):
+        raise ValueError(
+            f"the model no longer has {missing[0]}, so it would not load. Merge an adapter first, as PEFT's "
+            "merge_and_unload does, or save minitp.full_state_dict(model)."
+        )
+    if hasattr(model, "reshard"):  # after a forward pass, FSDP keeps the root's parameters gathered
+        model.reshard()  # type: ignore[operator]
     group, target = model.stage.group, Path(folder).expanduser()
     weights, failure = collect(model, lambda shard: shard.parameter), None
-    if group.rank == 0:
+    if group.rank == 0 and is_first_replica(model):
         try:
             with drafting(target) as draft:
                 publish(draft, target, draft_model(draft, target, model, weights))
         except OSError as error:
             failure = error
-    if any(group.control.agree("the end of save_model", vote=int(failure is not None))):
+    if any(group.control.agree("the end of save_model", vote=over_replicas(model, failure is not None))):
         cause = "." if failure is None else f": {failure}"
         raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
 
 
 def collect(model: Llama, pick: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
     """One tensor for each parameter, split as that is -> all of them whole, in rank 0's CPU memory."""
-    tensors = {}
+    tensors, is_ours = {}, model.stage.group.rank == 0 and is_first_replica(model)
     for shard in shards(model):
         whole = shard.whole(pick(shard))
-        if shard.group.rank == 0:
+        if is_ours:
             tensors[shard.name] = whole.cpu().contiguous()
     return tensors
 
@@ -59,19 +67,16 @@ def drafting(folder: Path) -> Iterator[Path]:
 
 
 def draft_model(draft: Path, folder: Path, model: Llama, weights: dict[str, Tensor], **notes: str) -> list[str]:
-    """Write the files that `folder` needs into `draft`. Returns their names, with the weights last."""
-    lacking = [name for name in COMPANIONS if not (folder / name).exists()]
-    companions = model._files.companions(lacking, endure=ConnectionError) if model._files else []
+    """Write the files that `folder` needs into `draft`. Returns the names to publish, with the weights last."""
     settings = {key: value for key, value in model.config.source.items() if key != "torch_dtype"}
     settings["dtype"] = str(model.lm_head.weight.dtype).removeprefix("torch.")
-    write_tensors(draft / WEIGHTS, weights, format="pt", **notes)
+    ours = companions.contents(model._files)
+    new, stale = companions.changes(folder, ours, settings)
+    write_tensors(draft / WEIGHTS, weights, format="pt", **notes, **{companions.NOTE: companions.note(ours)})
     (draft / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
-    for path in companions:
-        content = path.read_bytes()
-        with suppress(ValueError):  # transformers reads only plain UTF-8. What is not text is copied as it is.
-            content = read_text(path).encode()
-        (draft / path.name).write_bytes(content)
-    return [*(path.name for path in companions), CONFIG, WEIGHTS]
+    for name in new:
+        (draft / name).write_bytes(ours[name])
+    return [*new, *stale, CONFIG, WEIGHTS]
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
@@ -86,11 +91,17 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
 
 
 def publish(draft: Path, folder: Path, names: Iterable[str]) -> None:
-    """Move drafted files into place, in this order. Even a power cut leaves each one either old or complete."""
+    """Move drafted files into place, in this order. Even a power cut leaves each one either old or complete.
+
+    A name that has no draft is removed.
+    """
     moves = [(draft / Path(name).name, folder / name) for name in names]
-    for source, _ in moves:
+    for source in (source for source, _ in moves if source.exists()):
         _flush(source)
     for source, target in moves:
+        if not source.exists():
+            target.unlink()
+            continue
         target.parent.mkdir(exist_ok=True)
         source.replace(target)
         with suppress(OSError):  # not every file system can flush a folder

@@ -4,6 +4,7 @@ A collective checks its input, has the ranks agree on the call (`control`), and 
 which are counted and paced on the way (`monitor`).
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import registry
 from .control import Control, connect_control
 from .distributed import REDUCTIONS, Distributed
 from .eager import eager
@@ -22,6 +24,8 @@ from .monitor import Monitor, Traffic
 from .transport import Transport
 
 __all__ = ["Group"]
+
+_numbers = itertools.count()
 
 
 class Group:
@@ -47,6 +51,8 @@ class Group:
     def _assemble(self, transport: Transport, control: Control, monitor: Monitor) -> None:
         self.transport, self.control, self.monitor = transport, control, monitor
         self.rank, self.size, self.device = transport.rank, transport.size, transport.device
+        self.name = f"minitp group {next(_numbers)}"  # by which a compiled graph finds it
+        registry.BY_NAME[self.name] = self
 
     @property
     def link_bandwidth(self) -> float | None:

@@ -9,10 +9,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
+from operator import attrgetter
 from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
 from torch import Tensor
 
 from .user_code import own_modules
@@ -27,6 +29,10 @@ _received_classes: dict[type, int] = {}  # on a rank
 
 def _sent_class(number: int) -> type:
     return _sent_classes[number]
+
+
+def _operator(name: str) -> object:
+    return attrgetter(name)(torch.ops)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -44,6 +50,10 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # such as torch.backends, which cloudpickle refuses
+        if obj is torch.ops or obj is torch.classes:  # modules whose every attribute is a new namespace
+            return getattr, (torch, "ops" if obj is torch.ops else "classes")
+        if isinstance(obj, torch._ops._OpNamespace | torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            return _operator, (obj.name if isinstance(obj, ModuleType) else str(obj),)
         if isinstance(obj, CodeType):  # cloudpickle would blank the file name, and tracebacks would lose their lines
             return marshal.loads, (marshal.dumps(obj),)
         if type(obj) is Tensor and (obj.is_cuda or _is_sliver(obj)):

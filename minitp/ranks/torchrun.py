@@ -6,6 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from . import registry
 from .devices import LOOPBACK, choose_device, say
 from .group import Group
 from .rendezvous import NCCL_WITHOUT_P2P, Rendezvous, stop_backend, torchrun_store
@@ -48,7 +49,7 @@ def init(
     else:
         group = _adopt(None, choose_device(1, device, link_bandwidth, timeout), timeout)
     group.link_bandwidth = link_bandwidth
-    return group
+    return registry.make_current(group)
 
 
 def _adopt(process_group: dist.ProcessGroup | None, device: torch.device, timeout: float) -> Group:

@@ -13,6 +13,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from . import registry
 from .channel import Channel
 from .errors import PeerLost, RankError, TimedOut
 from .group import Group
@@ -78,7 +79,7 @@ def _run(request: Run, group: Group, is_first_run: bool, edits: EditWatcher) -> 
         edits.forget_if_edited()
         group.link_bandwidth = request.link_bandwidth
         fn, args, kwargs = unpack_call(request.call)
-        result = fn(group, *args, **kwargs)
+        result = fn(registry.make_current(group), *args, **kwargs)
         if control.in_step:
             control.announce_return()
             group.transport.synchronize()  # so that a fault on the GPU is this run's error, and not the next one's

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..ranks import Group
+from . import library  # noqa: F401  # it registers the operators
 from .megatron import Megatron
 from .naive import Naive
 from .ops import all_gather_matmul, best_stage, matmul_reduce_scatter

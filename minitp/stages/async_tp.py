@@ -18,6 +18,7 @@ from ..p2p.transport import over_symmetric_memory
 from ..ranks import Group
 from ..ranks.errors import described
 from ..ranks.sums import is_half
+from . import operators
 from .fused import Arrival, FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
 
 __all__ = ["Async"]
@@ -27,8 +28,7 @@ class Async(FusedStage):
     """`chunks` is the number of equal pieces per peer. None chooses for each op, and does not cut where that loses."""
 
     def __init__(self, group: Group, chunks: int | None = None) -> None:
-        if chunks is not None and (isinstance(chunks, bool) or not isinstance(chunks, Integral) or chunks < 1):
-            raise ValueError(f"chunks must be a whole number from 1 up, or None to choose, not {chunks!r}.")
+        check_chunks(chunks)
         super().__init__(group)
         self.chunks: int | None = None if chunks is None else int(chunks)
         self._caller = ""  # how the user wrote the op, for the error if the ranks disagree
@@ -37,6 +37,22 @@ class Async(FusedStage):
     def group_for_collectives(self) -> Group:
         # On a GPU, NCCL does a small collective in one kernel. On a CPU, gloo's threads would have to wait for a core.
         return over_symmetric_memory(self.group) if self.group.transport.competes_for_cores else self.group
+
+    def column(self, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        if self._has_to_be_an_operator():
+            return operators.column(x, weights, self.group, self.chunks)
+        return super().column(x, weights)
+
+    def row(self, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
+        if self._has_to_be_an_operator():
+            return operators.row(x, weight, self.group, self.chunks, scale)
+        return super().row(x, weight, scale)
+
+    def _has_to_be_an_operator(self) -> bool:
+        """A selective checkpoint can save only what passes through torch's dispatcher."""
+        if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+            return False
+        return type(self) is Async and self.group.transport.has_values and operators.is_checkpointing_selectively()
 
     def gather_and_multiply(self, shard: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         return self._gather(shard, weights, [])
@@ -73,11 +89,13 @@ class Async(FusedStage):
 
         return arrival
 
-    def _gather_gradient(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> list[Tensor]:
+    def gather_with_sums(
+        self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]
+    ) -> tuple[Tensor, list[Tensor]]:
         has_own_gather = type(self).gather_and_multiply is not Async.gather_and_multiply  # a subclass may
         if has_own_gather or is_half(shard):  # in 16 bits, a sum that grew piece by piece would be rounded every time
-            return super()._gather_gradient(shard, weights, sums)
-        return self._gather(shard, weights, sums)[1]
+            return super().gather_with_sums(shard, weights, sums)
+        return self._gather(shard, weights, sums)
 
     def _gather(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> tuple[Tensor, list[Tensor]]:
         p2p = self.group.transport.executor or executor(self.group)
@@ -98,6 +116,11 @@ class Async(FusedStage):
         width = sum([weight.numel() for weight in weights])
         chunks = p2p.agree(call, p2p.choose_chunks(moved, width) if self.chunks is None else self.chunks, width)
         return _cut(moved.shape[0], chunks, is_equal=bool(self.chunks))
+
+
+def check_chunks(chunks: int | None) -> None:
+    if chunks is not None and (isinstance(chunks, bool) or not isinstance(chunks, Integral) or chunks < 1):
+        raise ValueError(f"chunks must be a whole number from 1 up, or None to choose, not {chunks!r}.")
 
 
 @lru_cache(maxsize=256)

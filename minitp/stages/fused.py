@@ -79,11 +79,13 @@ class FusedStage(Stage):
         arrivals = {(rank - by) % size: self.group.shift(owed[(rank + by) % size], by) for by in range(1, size)}
         return lambda: [owed[rank] if source == rank else arrivals[source]() for source in range(size)]
 
-    def _gather_gradient(self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]) -> list[Tensor]:
-        """The products of `gather_and_multiply`. The same gather serves `sums`."""
+    def gather_with_sums(
+        self, shard: Tensor, weights: list[Tensor], sums: list[TokenSum]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`gather_and_multiply`, whose gather also serves `sums`."""
         gathered, ys = self.gather_and_multiply(shard, weights)
         sum_over_tokens(sums, gathered)
-        return ys
+        return gathered, ys
 
 
 class _GatherMatmul(torch.autograd.Function):
@@ -109,7 +111,7 @@ class _GatherMatmul(torch.autograd.Function):
         ]
         wanted = [(out, grad_y) for out, grad_y in zip(grad_weights, grad_ys, strict=True) if out is not None]
         if wanted and ctx.regathers:  # the weight gradients hide that gather, so none is left to hide the scatter
-            ctx.stage._gather_gradient(kept, [], [(out.T, grad_y) for out, grad_y in wanted])
+            ctx.stage.gather_with_sums(kept, [], [(out.T, grad_y) for out, grad_y in wanted])
             wanted = []
         products = [(out, kept.flatten(0, 1).T, grad_y.flatten(0, 1)) for out, grad_y in wanted]
         if not shard_needs_grad:
@@ -137,7 +139,7 @@ class _MatmulScatter(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad_y = grad_y if ctx.scale == 1.0 else grad_y * ctx.scale
         sums = [] if x is None else [(torch.empty_like(weight), x)]
-        grad_xs = ctx.stage._gather_gradient(grad_y, [weight.T] if ctx.needs_input_grad[1] else [], sums)
+        _, grad_xs = ctx.stage.gather_with_sums(grad_y, [weight.T] if ctx.needs_input_grad[1] else [], sums)
         return None, grad_xs[0] if grad_xs else None, sums[0][0] if sums else None, None
 
 

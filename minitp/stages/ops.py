@@ -12,7 +12,8 @@ from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..ranks.group import check_is_group
-from .async_tp import Async
+from . import operators
+from .async_tp import Async, check_chunks
 from .autograd import autocast_dtype
 from .fused import FusedStage
 from .ring import Ring
@@ -21,7 +22,6 @@ DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _LISTS = (list, tuple, torch.nn.ParameterList)
 
 
-@eager
 def all_gather_matmul(
     x: Tensor, weights: Sequence[Tensor], group: Group, dim: int = 0, chunks: int | None = None
 ) -> list[Tensor]:
@@ -34,13 +34,15 @@ def all_gather_matmul(
     """
     if not isinstance(weights, _LISTS) or not weights:
         raise TypeError("weights must be a list of one or more [K, N] tensors, as in all_gather_matmul(x, [w], group).")
+    if torch.compiler.is_compiling():
+        dim = _check_traced(x, weights, group, dim, chunks)
+        return [y.movedim(0, dim) for y in operators.column(x.movedim(dim, 0), list(weights), group, chunks)]
     stage, dim = _checked_call(x, weights, group, dim, None, chunks)
     if dim == 0:  # moving a dimension would add a step to backward too
         return stage.column(x, list(weights))
     return [y.movedim(0, dim) for y in stage.column(x.movedim(dim, 0), list(weights))]
 
 
-@eager
 def matmul_reduce_scatter(
     x: Tensor, weight: Tensor, group: Group, dim: int = 0, reduce: str = "sum", chunks: int | None = None
 ) -> Tensor:
@@ -53,6 +55,11 @@ def matmul_reduce_scatter(
     """
     if reduce not in ("sum", "avg"):
         raise ValueError(f"reduce must be 'sum' or 'avg', not {reduce!r}.")
+    if torch.compiler.is_compiling():
+        dim = _check_traced(x, [weight], group, dim, chunks)
+        group.check_scatterable(x, dim)
+        scale = 1 / group.size if reduce == "avg" else 1.0
+        return operators.row(x.movedim(dim, 0), weight, group, chunks, scale).movedim(0, dim).contiguous()
     stage, dim = _checked_call(x, [weight], group, dim, reduce, chunks)
     scale = 1 / group.size if reduce == "avg" else 1.0
     if dim == 0:
@@ -71,6 +78,13 @@ def best_stage(group: Group, chunks: int | None = None) -> FusedStage:
     return Ring(group)
 
 
+def _check_traced(x: Tensor, weights: Sequence[Tensor], group: Group, dim: int, chunks: int | None) -> int:
+    """If this raises, torch.compile runs the call eagerly, and so the same error reaches the user."""
+    check_chunks(chunks)
+    return _check(x, weights, group, dim)
+
+
+@eager
 def _checked_call(
     x: Tensor, weights: Sequence[Tensor], group: Group, dim: int, reduce: str | None, chunks: int | None
 ) -> tuple[FusedStage, int]:

@@ -2,14 +2,17 @@
 
 import functools
 import itertools
+import json
 import re
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.checkpoints import tokenizer_from
 from ..model.files import TOKENIZER, Files
+from ..model.tokenizer import tokenizer_from
 
 _PIECE = re.compile(r".{1,100000}[^\n]{0,100000}\n?", re.DOTALL)  # a tokenizer needs many times its input in memory
 _VALIDATION_BATCHES = 4
@@ -42,6 +45,18 @@ class Codec:
 
     def decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace") if self._tokenizer is None else self._tokenizer.decode(ids)
+
+
+def check_not_json(text: str, path: Path) -> None:
+    """The model would learn the braces, the keys and the escapes, and not the text in them."""
+    start = text[: 10**7].lstrip()
+    with suppress(json.JSONDecodeError, RecursionError):
+        is_named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+        if is_named or (start.startswith("{") and json.JSONDecoder().raw_decode(start)):
+            raise ValueError(
+                f"{path} holds JSON or JSON lines, but --text takes plain text. Write the records' text into a .txt "
+                "file. To train on the JSON itself, rename it to .txt."
+            )
 
 
 class Batches:

@@ -14,7 +14,7 @@ from ..model.files import Files
 from ..model.layout import check_rank_count
 from ..model.planning import Microbatches
 from ..text import read_text
-from .data import Batches, Codec, default_text
+from .data import Batches, Codec, check_not_json, default_text
 from .folder import RunFolder
 from .history import History
 from .recipe import Recipe, option
@@ -30,6 +30,7 @@ class Manner:
     validate_every: int
     microbatches: Microbatches = 1
     regather: bool = False
+    fsdp: int = 1  # tensor-parallel replicas, which share out the batch, the parameters and AdamW's state
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,14 @@ def prepare(recipe: Recipe, manner: Manner, text_file: Path | None, out: Path, s
     settings = asdict(recipe) | {"model": _identity(recipe.model), "text": hashlib.sha256(text.encode()).hexdigest()}
     if step:
         settings = _check_same(settings, folder)
+    elif text_file is not None and text_file.suffix.lower() != ".txt":
+        check_not_json(text, text_file)
 
     files = files_of(str(out.absolute()) if step else recipe.model)
     config = read_config(files)
-    check_rank_count(config, size)
+    if size % manner.fsdp or recipe.batch % manner.fsdp:
+        raise ValueError(f"--fsdp {manner.fsdp} has to divide both the {size} ranks and --batch {recipe.batch}.")
+    check_rank_count(config, size // manner.fsdp)
     batches = Batches(Codec(files, config.vocab).encode(text), recipe.batch, recipe.seq, recipe.seed)
     shapes = check_weights(files, config)
     history = folder.history(step, shapes) if step else History()

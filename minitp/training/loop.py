@@ -12,6 +12,7 @@ from ..model import clip_grad_norm_
 from ..model.checkpoints import model_from, open_tensors, read_shard
 from ..model.llama import Llama
 from ..model.saving import collect
+from ..model.state import laid_out_like
 from ..model.unsplit import shards
 from ..profiling.trace import kind_of_number, label_of
 from ..ranks import Group
@@ -21,6 +22,7 @@ from .history import History
 from .job import Job
 from .progress import Display
 from .recipe import Recipe
+from .replicas import Replicas
 from .running import SharedFailure, check_one_revision, together
 
 
@@ -32,25 +34,32 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
     kind, hardware = kind_of_number(group.link_bandwidth), describe_hardware(group)
     label, seconds, speed = label_of(kind, group.link_bandwidth, hardware), 0.0, None
     check_one_revision(group, job.files)
+    replicas = Replicas(group, manner.fsdp)
     with ExitStack() as stack:
         with together(group, "the claim on the output folder"):
             if group.rank == 0:
                 stack.enter_context(job.folder.claim(start))
         with together(group, "the loading of the model"):
-            model = model_from(job.files, group, manner.stage, torch.float32, manner.microbatches, manner.regather)
+            model = model_from(
+                job.files, replicas.group, manner.stage, torch.float32, manner.microbatches, manner.regather
+            )
             model.model.recompute = manner.recompute
+            replicas.shard(model)
             optimiser = _make_optimiser(model, recipe)
             if start:
                 _restore(optimiser, model, job)
 
         display = stack.enter_context(Display(group.rank == 0, columns, start, recipe.steps))
         opening = f"Resuming after step {start}" if start else f"Training {recipe.model}"
-        display.say(f"{opening}: {manner.stage}, {group.size} rank{'s' * (group.size > 1)}. Speeds are {label}.")
+        layout = f", as TP {replicas.group.size} x FSDP {manner.fsdp}" * (manner.fsdp > 1)
+        display.say(
+            f"{opening}: {manner.stage}, {group.size} rank{'s' * (group.size > 1)}{layout}. Speeds are {label}."
+        )
         if not start:
             history.validation[0] = _finite(_validate(model, job), 0, saved)
         for step in range(start + 1, recipe.steps + 1):
             began = time.perf_counter()
-            history.losses.append(_finite(_step(model, optimiser, job, step), step, saved))
+            history.losses.append(_finite(_step(model, optimiser, job, step, replicas), step, saved))
             microbatches = model.plan.microbatches
             seconds += time.perf_counter() - began
             speed = (step - start) * recipe.batch * recipe.seq / seconds
@@ -59,7 +68,15 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
             if saves or step % manner.validate_every == 0:  # so that ruined weights never replace a checkpoint
                 history.validation[step] = _finite(_validate(model, job), step, saved)
             if saves:
-                _save(model, optimiser, job, history, saved, f"{recipe.batch} x {recipe.seq} tokens a step, {label}")
+                _save(
+                    group,
+                    model,
+                    optimiser,
+                    job,
+                    history,
+                    saved,
+                    f"{recipe.batch} x {recipe.seq} tokens a step, {label}",
+                )
                 saved = step
             display.show(history, speed, saves)
     return {
@@ -67,6 +84,7 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
         "plot": str(job.folder.path / PLOT),
         "stage": manner.stage,
         "ranks": group.size,
+        "fsdp": manner.fsdp,
         "microbatches": microbatches,
         "steps": recipe.steps,
         "resumed_after": start,
@@ -78,21 +96,23 @@ def run_training(group: Group, job: Job, columns: int | None = None) -> dict[str
     }
 
 
-def _step(model: Llama, optimiser: torch.optim.AdamW, job: Job, step: int) -> float:
+def _step(model: Llama, optimiser: torch.optim.AdamW, job: Job, step: int, replicas: Replicas) -> float:
     for parameters in optimiser.param_groups:
         parameters["lr"] = job.recipe.rate(step)
-    loss = model.loss(*job.batches.training(step))
+    if model.config.attention_dropout:  # the masks follow from the step, so that a resumed run draws the same ones
+        torch.manual_seed(hash((job.recipe.seed, step, replicas.index)) % 2**32)
+    loss = model.train().loss(*map(replicas.own_rows, job.batches.training(step)))
     loss.backward()
     if job.recipe.clip:
         clip_grad_norm_(model, job.recipe.clip)
     optimiser.step()
     optimiser.zero_grad()
-    return loss.item()
+    return replicas.mean(loss).item()
 
 
 @torch.no_grad()
 def _validate(model: Llama, job: Job) -> float:
-    batches = job.batches.validation()
+    batches, model = job.batches.validation(), model.eval()
     total = sum(len(tokens) * model.loss(tokens, labels).item() for tokens, labels in batches)
     return total / sum(len(tokens) for tokens, _ in batches)
 
@@ -113,14 +133,16 @@ def _make_optimiser(model: Llama, recipe: Recipe) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, recipe.lr, betas=(0.9, 0.95), weight_decay=recipe.weight_decay)
 
 
-def _save(model: Llama, optimiser: torch.optim.AdamW, job: Job, history: History, saved: int, title: str) -> None:
+def _save(
+    group: Group, model: Llama, optimiser: torch.optim.AdamW, job: Job, history: History, saved: int, title: str
+) -> None:
     """The moments are split like their parameters. Stored whole, they suit any stage and rank count."""
 
     def whole(moment: str) -> dict[str, torch.Tensor]:
         tensors = collect(model, lambda shard: optimiser.state[shard.parameter][moment])
         return {f"{moment}.{name}": tensor for name, tensor in tensors.items()}
 
-    group, weights = model.stage.group, collect(model, lambda shard: shard.parameter)
+    weights = collect(model, lambda shard: shard.parameter)
     moments = {name: tensor for moment in MOMENTS for name, tensor in whole(moment).items()}
     with together(group, f"the saving of step {history.step}"):
         try:
@@ -139,7 +161,7 @@ def _restore(optimiser: torch.optim.AdamW, model: Llama, job: Job) -> None:
             state["step"] = torch.tensor(float(job.history.step))
             for moment in MOMENTS:
                 own = read_shard(file.get_slice(f"{moment}.{shard.name}"), shard)
-                state[moment] = torch.empty_like(shard.parameter).copy_(own)
+                state[moment] = laid_out_like(shard.parameter, own)
 
 
 def _what_is_kept(saved: int) -> str:

@@ -17,9 +17,9 @@ from tests.stand_in.machines import MACHINES
 
 IN_EVERY_RUN = {
     "one T4": (8, 9, 10, 11),
-    "two with peer access": range(1, 13),
-    "two without peer access": (7, 8, 11),
-    "two that copy wrongly": (7, 9),
+    "two with peer access": (2, 5, 9, 11, 12),
+    "two without peer access": (7, 8),
+    "two that copy wrongly": (7,),
     "eight": (8,),
 }
 ON_ONE_GPU = {

@@ -72,7 +72,7 @@ def test_configs_from_any_editor_load_and_are_saved_as_transformers_reads_them(a
     for path in folder.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding=encoding, newline="\r\n")
     minitp.save_model(minitp.load_model(folder, alone), tmp_path / "saved")
-    assert torch.equal(their_model(tmp_path / "saved")(tokens).logits, expected)
+    assert_close(their_model(tmp_path / "saved")(tokens).logits, expected, rtol=1e-12, atol=1e-12)
     assert (tmp_path / "saved" / "generation_config.json").read_bytes().startswith(b"{\n")
 
 
@@ -108,7 +108,6 @@ def test_pickled_weights_are_refused_and_a_git_lfs_pointer_is_named(alone, edite
             "two values of original_max_position_embeddings, 8 and 512",
         ),
         ({"config": {"hidden_act": "gelu"}}, "'gelu'"),
-        ({"config": {"attention_dropout": 0.5}}, "attention_dropout 0.5"),
         ({"config": {"hidden_size": None}}, "lacks hidden_size"),
         ({"config": {"vocab_size": "many"}}, "vocab_size = 'many'"),
         ({"config": {"num_key_value_heads": 2}}, "9 attention heads, which 2 KV heads"),

@@ -85,3 +85,23 @@ def test_smollm2_on_two_ranks_equals_transformers(pool, smollm2, real_text, stag
         return minitp.generate(model, prompt, 5), model(prompt).detach()
 
     assert_close(pool(2).run(run), [(text, logits)] * 2, rtol=1e-4, atol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["awkward", "qwen2"])
+@pytest.mark.parametrize("stage", ["megatron", "async"])
+def test_padded_prompts_continue_as_each_would_alone(pool, checkpoint, name, stage):
+    tokens = torch.randint(53, (3, 7), generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[0, 0, 0, 0, 0, 1, 1], [1, 1, 1, 1, 0, 0, 0], [1] * 7])
+
+    def run(group, folder):
+        model = minitp.load_model(folder, group, stage)
+        alone = [
+            minitp.generate(model, row[real.bool()][None], 6)[0, -6:] for row, real in zip(tokens, mask, strict=True)
+        ]
+        for bad, message in ((mask[:, 1:], "with the tokens' shape"), (2 * mask, "0s and 1s"), (0 * mask, "is all 0")):
+            with pytest.raises(ValueError, match=message):
+                minitp.generate(model, tokens, 1, attention_mask=bad)
+        expected = torch.cat([tokens, torch.stack(alone)], 1)
+        return [torch.equal(minitp.generate(model, tokens, 6, attention_mask=m), expected) for m in (mask, None)]
+
+    assert pool(3).run(run, checkpoint(name)) == [[True, False]] * 3

@@ -266,3 +266,12 @@ def test_a_class_that_comes_back_from_the_ranks_is_left_as_it_was(pool):
 def test_a_misspelt_setting_is_an_error(pool):
     with pytest.raises(AttributeError, match="link_bandwidth is the only setting"):
         pool(2).link_bandwith = 5e6
+
+
+def test_a_function_may_mention_torchs_operators(pool):
+    ops, aten, add = torch.ops, torch.ops.aten, torch.ops.aten.add.Tensor
+
+    def run(group):
+        return torch.ops.aten.neg(ops.aten.mul(aten.abs(add(torch.tensor(-3), 1)), 5)).item()
+
+    assert pool(2).run(run) == [-10, -10]

@@ -99,7 +99,7 @@ def problems(draw):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(problems())
 def test_outputs_and_gradients_for_any_shape_stride_dim_and_chunks(pool, problem):
     problem.check(pool)

@@ -145,7 +145,7 @@ def compiler(graphs, backend):
     return lambda fn: torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)(torch.compile(fn, backend=note))
 
 
-def test_compiled_code_around_the_ops_is_right_and_the_ops_stay_out_of_its_graphs(pool):
+def test_compiled_code_around_the_ops_is_right_and_has_them_in_one_graph(pool):
     def run(group):
         graphs = []
         fn = compiler(graphs, "aot_eager")(mlp)
@@ -154,7 +154,10 @@ def test_compiled_code_around_the_ops_is_right_and_the_ops_stay_out_of_its_graph
     expected = zip(*(unsplit_mlp_results(2, rows) for rows in (4, 6, 7)), strict=True)
     for (results, graphs), unsplit in zip(pool(2).run(run), expected, strict=True):
         assert_close(results, unsplit)
-        assert graphs == [["sin"], ["tanh"]] * 2  # for the first shape, and then for any
+        assert [graph.count("sin") + graph.count("tanh") for graph in graphs] == [
+            2,
+            2,
+        ]  # for the first shape, and then for any
 
 
 def test_a_model_with_compiled_blocks_is_right(pool, unsplit_model_results):

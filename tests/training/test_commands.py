@@ -18,6 +18,7 @@ from minitp.cli import training
 from minitp.model.files import Files
 from minitp.training import loop, running
 from minitp.training.data import Codec
+from tests.helpers import agent_store, as_under_torchrun
 from tests.model.common import their_model
 from tests.training.common import arguments, assert_same_losses, edit_json, job
 
@@ -33,6 +34,23 @@ for sys.argv[1:] in json.loads(sys.argv[1]):
     except SystemExit as exit:
         codes.append(exit.code)
 sys.exit(codes != [1, 0, 0])
+"""
+STOPS_AND_RESUMES = """
+import contextlib, io
+from unittest import mock
+from minitp import cli
+from minitp.training import loop
+
+def stop(loss, step, saved):
+    if step == 12:
+        raise loop.SharedFailure("stopped")
+    return loss
+
+with contextlib.suppress(SystemExit), mock.patch.object(loop, "_finite", stop):
+    cli.main()
+with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()) as out:
+    cli.main()
+print(" ".join(out.getvalue().split()))
 """
 
 
@@ -86,6 +104,15 @@ def test_under_torchrun_only_rank_0_speaks(tiny, unsplit, tmp_path):
     report, end = json.JSONDecoder().raw_decode(printed)
     assert_same_losses(report, unsplit)
     assert json.loads(printed[end:])["new_tokens"] == their_continuation(tmp_path, list(b"Rank"), 5)
+
+
+def test_tp_2_by_fsdp_2_follows_one_process_for_20_steps_and_resumes(command, tiny, tmp_path):
+    options = {"steps": 20, "batch": 4, "save_every": 10, "validate_every": 10}
+    expected = json.loads(command(*arguments(tiny, tmp_path / "one", ranks=1, **options), "--json")[1])
+    given = [*arguments(tiny, tmp_path / "four", fsdp=2, **options), "--json"]
+    report = json.loads(as_under_torchrun(agent_store(), STOPS_AND_RESUMES, *given, size=4)[0])
+    assert (report["ranks"], report["fsdp"], report["resumed_after"]) == (4, 2, 10)
+    assert_same_losses(report, expected)
 
 
 @pytest.fixture
@@ -163,6 +190,9 @@ def test_a_bad_text_is_named(command, tiny, tmp_path, content, message):
         ("train --microbatches 0", "microbatches must be a whole number from 1 to 64"),
         ("train --microbatches 2 --stage megatron", "need --stage ring or async, not megatron"),
         ("train --regather --stage naive", "need --stage ring or async"),
+        ("train --fsdp 3", "--fsdp must be from 1 to 2"),
+        ("train --fsdp 2 --batch 3", "has to divide both the 2 ranks and --batch 3"),
+        ("train --fsdp 2 --microbatches 2", "cannot go with --fsdp"),
         ("train --device tpu", "--device must be"),
         ("train --steps 0", "--steps must be from 1"),
         ("train --lr nan", "--lr must be"),
@@ -197,6 +227,14 @@ def test_a_mistake_is_named_before_any_rank_starts(command, tiny, tmp_path, monk
     assert message in code
     assert printed == ""
     assert not os.path.exists("minitp-run")
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data"])
+def test_json_lines_are_not_trained_on_as_text(tiny, tmp_path, name):
+    (tmp_path / name).write_text('{"text": "one two three"}\r\n' * 20, encoding="utf-8-sig")
+    with pytest.raises(ValueError, match="holds JSON or JSON lines"):
+        job(tiny, tmp_path / "out", tmp_path / name)
+    assert job(tiny, tmp_path / "out", (tmp_path / name).rename(tmp_path / "data.txt")).batches.training(1)
 
 
 def test_a_run_that_cannot_fit_in_memory_is_refused(command, tmp_path):

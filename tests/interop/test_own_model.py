@@ -172,7 +172,6 @@ def test_mistakes_are_refused_by_name(pool):
         mistakes = {
             "plain nn.Linear, not a Conv1d": lambda: ColumnLinear(nn.Conv1d(1, 1, 1), group),
             "minitp Group, not a ProcessGroup": lambda: RowLinear(linear, group.process_group),
-            "meta device": lambda: RowLinear(nn.Linear(4, 6, device="meta"), group),
             "unknown stage": lambda: RowLinear(linear, group, "fast"),
             "divides the 6 features, not 4": lambda: ColumnLinear(linear, group, heads=4),
             "3 ranks, but only 2 heads": lambda: ColumnLinear(linear, group, heads=2),
@@ -188,7 +187,7 @@ def test_mistakes_are_refused_by_name(pool):
             "all split the sequence": lambda: region(RowLinear(linear, group, "megatron")),
             r"cannot split 5 tokens .* over 3 ranks: pad them to 6": lambda: region(call=x[:, 1:]),
             "after the embedding": lambda: region(call=TOKENS[0]),
-            "Sequential.1 would drop": lambda: region(nn.Dropout(0.1)),
+            "Sequential.1 would drop": lambda: region(nn.Dropout1d(0.1)),
             "statistics from one rank": lambda: region(nn.BatchNorm1d(6)),
         }
         for message, mistake in mistakes.items():

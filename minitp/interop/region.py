@@ -1,21 +1,23 @@
 """The part of a user's model in which each rank holds only a slice of the tokens: the way in, and the way out."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..model import randomness
+from ..model.replicated import declare_replicated, own_parameters, sum_over_tokens
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..stages.autograd import first_order
-from .from_linear import _check_same_values, _FromLinear
-from .layers import SplitLayer
+from . import hugging_face
+from .agreement import check_replicated, check_same_values
+from .from_linear import ColumnLinear, _FromLinear
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_WHOLE_SAMPLE_DROPS = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout")
 
 
 def split_sequence(*modules: nn.Module, dim: int = -2) -> None:
@@ -23,7 +25,7 @@ def split_sequence(*modules: nn.Module, dim: int = -2) -> None:
 
     The first one's first argument is cut along `dim`, and the last one's result is made whole again. The gradients of
     their own parameters, such as norms, are summed over the ranks. Call it after putting in the column and row layers.
-    Under a stage that does not split the sequence, it only checks that the ranks have the same parameters.
+    Under any stage, it checks that the ranks have the same parameters, and lets dropout differ where their data does.
     """
     for module in modules:
         if not isinstance(module, nn.Module) or type(module).forward is nn.Module.forward:
@@ -43,16 +45,26 @@ def split_sequence(*modules: nn.Module, dim: int = -2) -> None:
         raise ValueError("split_sequence has already been called on some of these layers.")
     if len({(layer.stage.group, layer.stage.splits_tokens) for layer in layers}) > 1:
         raise ValueError("these layers must have one group, and stages that all split the sequence or all do not.")
-    group = layers[0].stage.group
-    _check_same_values(_own_parameters(region), group, f"split_sequence(dim={dim})")
-    if not layers[0].stage.splits_tokens:
+    stage, group = layers[0].stage, layers[0].stage.group
+    check_same_values(own_parameters(region).values(), group, f"split_sequence(dim={dim})")
+    if not stage.splits_tokens:
+        for layer in layers:
+            layer._forks = stage.splits_features
+        for module in modules:
+            module.register_forward_pre_hook(_declare)
+            module.register_forward_hook(partial(_join, group), always_call=True)
         return
 
     for layer in layers:
         layer._token_dim = dim
-    group = layers[0].stage.group_for_collectives
-    for module in modules:
-        module.register_forward_pre_hook(partial(_prepare, group))
+    for module in filter(hugging_face.is_stock_attention, region.modules()):
+        children = [getattr(child, "base_layer", child) for child in module.children()]
+        if any(isinstance(child, ColumnLinear) for child in children):
+            module.register_forward_pre_hook(partial(hugging_face.show_whole_length, group.size, dim), with_kwargs=True)
+    group = stage.group_for_collectives
+    for number, module in enumerate(modules):
+        module.register_forward_pre_hook(partial(_prepare, group, f"{type(module).__name__} {number}"))
+        module.register_forward_hook(partial(_join, group), always_call=True)
     modules[0].register_forward_pre_hook(partial(_enter, group, dim))
     modules[-1].register_forward_hook(partial(_leave, group, dim))
 
@@ -65,6 +77,7 @@ def _enter(group: Group, dim: int, module: nn.Module, args: tuple[Any, ...]) -> 
             f"cannot split {x.shape[dim]} tokens (dim {dim} of {describe(x)}) evenly over {group.size} ranks: pad them "
             f"to {x.shape[dim] + -x.shape[dim] % group.size}, or use stage='megatron'."
         )
+    check_replicated(x, group, f"the input of {type(module).__name__}")
     return _KeepOurTokens.apply(x, group, dim), *args[1:]
 
 
@@ -74,22 +87,27 @@ def _leave(group: Group, dim: int, module: nn.Module, args: tuple[Any, ...], y: 
 
 
 @eager
-def _prepare(group: Group, module: nn.Module, args: tuple[Any, ...]) -> None:
-    """Before every call, because a parameter may have been unfrozen or copied since, and a copy has no hooks."""
-    for parameter in _own_parameters(module):
-        if parameter.requires_grad and _SumGradient(group) not in (parameter._backward_hooks or {}).values():
-            parameter.register_hook(_SumGradient(group))
+def _prepare(group: Group, label: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+    sum_over_tokens(module, group, label)
     for name, inner in module.named_modules(prefix=type(module).__name__):
-        if inner.training and isinstance(inner, _DROPOUTS) and inner.p > 0:
-            raise ValueError(f"{name} would drop the same places in every rank's slice of the tokens. Set its p to 0.")
+        rate = getattr(inner, "p", getattr(inner, "drop_prob", 1))
+        if inner.training and type(inner).__name__.endswith(_WHOLE_SAMPLE_DROPS) and rate:
+            raise ValueError(
+                f"{name} would drop a sample or a channel in some ranks' tokens only. Use stage='megatron'."
+            )
         if inner.training and isinstance(inner, _BATCH_NORMS):
             raise ValueError(f"{name} would take its statistics from one rank's tokens only. Use stage='megatron'.")
+    randomness.fork(group)
 
 
-def _own_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Those that are the user's, and whole on every rank. minitp's layers complete their gradients themselves."""
-    theirs = [inner for inner in module.modules() if not isinstance(inner, SplitLayer)]
-    return [parameter for inner in theirs for parameter in inner.parameters(recurse=False)]
+@eager
+def _declare(module: nn.Module, args: tuple[Any, ...]) -> None:
+    declare_replicated(own_parameters(module).values())
+
+
+@eager
+def _join(group: Group, module: nn.Module, args: tuple[Any, ...], y: Any) -> None:
+    randomness.join(group)
 
 
 def _activation(x: Any, dim: int, what: str) -> Tensor:
@@ -100,17 +118,6 @@ def _activation(x: Any, dim: int, what: str) -> Tensor:
             "come after the embedding."
         )
     return x
-
-
-@dataclass(frozen=True)
-class _SumGradient:
-    """A hook. It gets each new gradient before that is added to `.grad`, so an accumulated one is not summed twice."""
-
-    group: Group
-
-    @first_order
-    def __call__(self, grad: Tensor) -> Tensor:
-        return self.group.all_reduce(grad)  # partial -> whole
 
 
 class _KeepOurTokens(torch.autograd.Function):
@@ -138,4 +145,5 @@ class _JoinTokens(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        check_replicated(grad, ctx.group, "the gradient that comes back from the loss")
         return grad.tensor_split(ctx.group.size, ctx.dim)[ctx.group.rank], None, None

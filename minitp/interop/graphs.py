@@ -1,0 +1,171 @@
+"""Reading and editing a graph of aten operators, for the pass in `fusion.py`. Sizes may be symbolic."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+MATMULS = (aten.mm.default, aten.addmm.default)  # their last two arguments are the matrices
+_VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    collective: str  # "all-gather" or "reduce-scatter"
+    tensor: str  # its input's dtype and shape
+    module: str  # that it was traced in, if the graph says
+    matmuls: int  # that it is fused with
+    why_not: str
+    direction: str = "forward"
+
+    @staticmethod
+    def of(node: Node, matmuls: int = 0, why_not: str = "") -> "Outcome":
+        x, stack = value(node.args[0]), node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        collective = "all-gather" if "gather" in str(node.target) else "reduce-scatter"
+        tensor = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+        module = [path for path, _ in stack.values()][-1].partition("].")[2] if stack else ""
+        return Outcome(collective, tensor, module, matmuls, why_not)
+
+
+def value(node: Any) -> Any:
+    """A tensor with the node's shape and dtype, and no data."""
+    return node.meta["val"]
+
+
+def arguments(node: Node) -> tuple[Any, ...]:
+    return node.args
+
+
+def short_name(node: Node) -> str:
+    if node.op != "call_function":
+        return {"placeholder": "an input of the graph", "output": "the graph's result"}.get(node.op, node.op)
+    op: Any = getattr(node.target, "overloadpacket", node.target)
+    return str(op.__name__)
+
+
+def is_like(a: Any, b: Node) -> bool:
+    return value(a).dtype == value(b).dtype and statically_known_true(sym_eq(value(a).shape, value(b).shape))
+
+
+def is_view(node: Node) -> bool:
+    """It has its input's rows, in their order."""
+    if node.target not in _VIEWS or not (value(node).dim() and value(node.args[0]).dim()):
+        return False
+    return statically_known_true(value(node).shape[-1] == value(node.args[0]).shape[-1])
+
+
+def unviewed(node: Any) -> Node:
+    return unviewed(node.args[0]) if is_view(node) else node
+
+
+def is_transpose(node: Node) -> bool:
+    return node.target is aten.t.default or (node.target is aten.permute.default and node.args[1] == [1, 0])
+
+
+def rejoined_along(cat: Any, size: int) -> tuple[Node, int, int] | None:
+    """For cat(x.chunk(size, a), b), where neither is the last dimension: x, a and b."""
+    if cat.target is not aten.cat.default or any(piece.target is not operator.getitem for piece in cat.args[0]):
+        return None
+    pieces, split = cat.args[0], cat.args[0][0].args[0]
+    if split.target is not aten.split.Tensor or [piece.args for piece in pieces] != [(split, i) for i in range(size)]:
+        return None
+    last = value(cat).dim() - 1
+    a, b = (split.args[2] if len(split.args) > 2 else 0), (cat.args[1] if len(cat.args) > 1 else 0)
+    is_even = len(value(split)) == size and all(is_like(piece, pieces[0]) for piece in pieces)
+    a, b = a % (last + 1), b % (last + 1)
+    return (split.args[0], a, b) if is_even and last not in (a, b) else None
+
+
+class Editor:
+    """New nodes go at the end of the graph, and `finish` moves them to where they are needed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._mode: Any = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """A new node, or a list of them for an operator that gives a list."""
+        with self.graph.inserting_before(self.graph.output_node()):
+            node = self.graph.call_function(op, args, kwargs)
+        with self._mode:
+            node.meta["val"] = op(*map_arg(args, value), **kwargs)
+        if isinstance(value(node), list):
+            return [self.call(operator.getitem, node, index) for index in range(len(value(node)))]
+        return node
+
+    def replace(self, old: Node, new: Node) -> None:
+        old.replace_all_uses_with(new)
+        self.graph.erase_node(old)
+
+    def finish(self) -> None:
+        stable_topological_sort(self.graph)
+        self.graph.eliminate_dead_code()
+
+    def size(self, node: Any, dim: int) -> int | Node:
+        length = value(node).shape[dim]
+        return length if isinstance(length, int) else self.call(aten.sym_size.int, node, dim % value(node).dim())
+
+    def sizes(self, node: Any) -> list[int | Node]:
+        return [self.size(node, dim) for dim in range(value(node).dim())]
+
+    def ones_column(self, like: Node) -> Node:
+        options = {"dtype": value(like).dtype, "device": value(like).device}
+        return self.call(aten.full.default, [self.size(like, 0), 1], 1, **options)
+
+    def to_rank_order(self, rows: Any, like: Any, size: int, dim: int) -> Node:
+        """Rows in the order [outer, rank, inner] -> [rank, outer, inner]. `like` has the outer dimensions."""
+        return self._swap(rows, self._outer(like, dim), size) if dim else rows
+
+    def from_rank_order(self, rows: Node, like: Any, size: int, dim: int) -> Node:
+        return self._swap(rows, size, self._outer(like, dim)) if dim else rows
+
+    def _outer(self, like: Node, dim: int) -> int | Node:
+        outer = self.size(like, 0)
+        for length in (self.size(like, each) for each in range(1, dim)):
+            both = outer, length
+            outer = self.call(operator.mul, *both) if Node in map(type, both) else operator.mul(*both)
+        return outer
+
+    def _swap(self, rows: Node, first: int | Node, second: int | Node) -> Node:
+        width = self.size(rows, 1)
+        swapped = self.call(
+            aten.permute.default, self.call(aten.reshape.default, rows, [first, second, -1, width]), [1, 0, 2, 3]
+        )
+        return self.call(
+            aten.reshape.default,
+            self.call(aten.clone.default, swapped, memory_format=torch.contiguous_format),
+            [-1, width],
+        )
+
+    @staticmethod
+    def identity(node: Any) -> object:
+        """Equal for nodes that hold the same tensor."""
+        return unviewed(node), str(value(node).shape)
+
+    def needs_none_of(self, nodes: Iterable[Node]) -> Callable[[Any], bool]:
+        later = _reached(nodes, lambda node: node.users)
+        return lambda node: node not in later
+
+    @staticmethod
+    def used_elsewhere(terms: list[Node], scatter: Node) -> Node | None:
+        """Something that uses a term, or a sum of them, on its way to `scatter`. Fused, it would be computed twice."""
+        before = _reached([scatter], lambda node: () if node in terms else node.all_input_nodes)
+        way = _reached(terms, lambda node: [user for user in node.users if user in before and user is not scatter])
+        others = (user for node in way for user in node.users if user not in way and user is not scatter)
+        return next((user for user in others if user.target is not aten.sym_size.int), None)
+
+
+def _reached(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
+    found, waiting = dict[Node, None](), list(start)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found[node] = None
+            waiting += neighbours(node)
+    return found

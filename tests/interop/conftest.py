@@ -1,0 +1,3 @@
+from tests.model.conftest import checkpoint
+
+__all__ = ["checkpoint"]

@@ -1,0 +1,324 @@
+"""The rows of docs/own-model.md's table that need no other library."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import minitp
+from minitp import ColumnLinear, RowLinear, split_sequence
+from tests.helpers import values
+from tests.interop.common import mlp, split_mlp
+
+X = values(0, 2, 12, 6)
+
+
+def tie(linear):
+    other = nn.Embedding(6, 4)
+    other.weight = linear.weight
+    return other
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda linear: linear.register_forward_hook(print), "has hooks"),
+        (lambda linear: linear.register_full_backward_hook(print), "has hooks"),
+        (lambda linear: linear.weight.register_hook(print), "has gradient hooks"),
+        (lambda linear: setattr(linear, "forward", print), "a patched forward"),
+        (lambda linear: prune.l1_unstructured(linear, "weight", 0.5), "a pruning mask"),
+        (parametrizations.spectral_norm, "a parametrisation"),
+        (lambda linear: linear.register_buffer("scale", torch.ones(1)), "the tensors scale"),
+        (tie, "weight is tied to another module's"),
+    ],
+)
+def test_what_a_conversion_would_drop_is_refused(alone, change, message):
+    linear = nn.Linear(4, 6)
+    also_held = {"weight": linear.weight}, torch.optim.SGD(linear.parameters())  # neither is a tie
+    ColumnLinear(linear, alone)
+    also_held = change(linear)
+    for kind in (ColumnLinear, RowLinear):
+        with pytest.raises(ValueError, match=message):
+            kind(linear, alone)
+    del also_held
+
+
+def test_a_parent_that_reads_the_weight_is_right_or_refused(pool):
+    class Reader(nn.Module):
+        def __init__(self, use):
+            super().__init__()
+            self.linear, self.use = nn.Linear(6, 6), use
+
+        def forward(self, x):
+            return self.use(self, x, self.linear.weight)
+
+    def run(group):
+        torch.manual_seed(0)
+        whole = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 16, batch_first=True), 2).double().eval()
+        split, padding = copy.deepcopy(whole), (torch.arange(12) >= 9).expand(2, 12)
+        for layer in split.layers:
+            layer.linear1 = ColumnLinear(layer.linear1, group, "megatron")
+            layer.linear2 = RowLinear(layer.linear2, group, "megatron")
+        with torch.no_grad():  # torch's fast path
+            assert_close(split(X), whole(X))
+            assert_close(*(model(X, src_key_padding_mask=padding)[:, :9] for model in (split, whole)))
+
+        def call(use):
+            reader = Reader(use).double()
+            reader.linear = ColumnLinear(reader.linear, group, "megatron")
+            return reader(X).shape[-1]
+
+        assert call(lambda self, x, weight: self.linear(x.to(weight.dtype))) == 3
+        for use in (lambda self, x, weight: F.linear(x, weight), lambda self, x, weight: x @ weight.T.to(x.dtype)):
+            with pytest.raises(ValueError, match="only this rank's shard"):
+                call(use)
+
+    pool(2).run(run)
+
+
+class Heads(nn.Module):
+    """Between its column and its row, the heads meet a shared norm, a scalar, and a gate made from the input."""
+
+    def __init__(self, heads=4):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.column, self.row = nn.LayerNorm(6), nn.Linear(6, 5 * heads), nn.Linear(5 * heads, 6)
+        self.head_norm, self.gate, self.scale = nn.LayerNorm(5), nn.Linear(6, 5), nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x):
+        x = x * self.scale  # so it is used outside too
+        y = self.head_norm(self.column(self.norm(x)).unflatten(-1, (-1, 5))) * self.gate(x)[..., None, :]
+        return x + self.row((self.scale * y).tanh().flatten(-2))
+
+
+def split_heads(whole, group, stage="megatron", heads=4):
+    model = copy.deepcopy(whole)
+    for block in model:
+        block.column = ColumnLinear(block.column, group, stage, heads=heads)
+        block.row = RowLinear(block.row, group, stage, heads=heads)
+    return model
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("trained", ["", "head_norm"])
+def test_under_megatron_whatever_meets_only_this_ranks_heads_gets_its_gradient_summed(pool, size, trained):
+    def run(group):
+        whole = nn.Sequential(Heads(), Heads()).double()
+        for name, parameter in whole.named_parameters():
+            parameter.requires_grad_(trained in name)
+        return minitp.verify(split_heads(whole, group), whole, X.clone().requires_grad_(not trained))
+
+    assert max(pool(size).run(run)) < 1e-10
+
+
+def test_a_shard_that_the_user_has_cut_is_not_summed_and_a_doubtful_one_is_refused(pool):
+    class Scale(nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            self.weight = nn.Parameter(weight)
+
+        def forward(self, x):
+            return x * self.weight
+
+    def run(group):
+        whole = mlp(Scale(values(1, 8)), hidden=8)
+        model = split_mlp(whole, group, "megatron", has_region=False)
+        model[2] = Scale(values(1, 8).chunk(2)[group.rank])
+        for each in (model, whole):
+            each(X).square().sum().backward()
+        assert_close(model[2].weight.grad, whole[2].weight.grad.chunk(2)[group.rank])
+        model[2] = Scale(torch.ones(4).double())
+        with pytest.raises(ValueError, match="could be whole on every rank or this rank's shard"):
+            model(X)
+
+    pool(2).run(run)
+
+
+class Adapted(nn.Module):
+    def __init__(self, base, width):
+        super().__init__()
+        torch.manual_seed(1)
+        self.base, self.low = base, nn.Sequential(nn.Linear(width, 2), nn.Linear(2, width)).double()
+
+    def forward(self, x):
+        return self.base(x) + self.low(x)
+
+
+@pytest.mark.parametrize("stage", minitp.STAGES)
+def test_parameters_added_to_a_loaded_model_get_whole_gradients(pool, checkpoint, stage):
+    def run(group, folder):
+        one = minitp.Group(None, group.device, 60)
+        models = minitp.load_model(folder, group, stage), minitp.load_model(folder, one, "megatron")
+        for model in models:
+            first, second = model.model.layers
+            first.mlp, second.self_attn.q_norm = Adapted(first.mlp, 24), Adapted(second.self_attn.q_norm, 10)
+            second.mlp.up_proj.register_forward_hook(lambda module, args, y: 2 * y)
+        with pytest.raises(ValueError, match=r"no longer has model\.layers\.0\.mlp\.down_proj\.weight"):
+            minitp.save_model(models[0], "unused")
+        return minitp.verify(*models, torch.arange(14).view(2, 7))
+
+    assert max(pool(3).run(run, checkpoint("qwen3"))) < 1e-10
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_grad_scaler_skips_a_step_on_all_ranks_or_on_none(pool, fused):
+    def run(group):
+        model, scaler = split_mlp(mlp(), group).float(), torch.amp.GradScaler("cpu", init_scale=4.0)
+        optimiser, before = torch.optim.AdamW(model.parameters(), fused=fused), model[0].weight.detach().clone()
+        found = []
+        for overflows in (True, False):
+            optimiser.zero_grad()
+            scaler.scale(model(X.float()).square().mean()).backward()
+            if overflows and group.rank == 1:
+                model[1].weight.grad[0, 0] = torch.inf
+            scaler.step(optimiser)
+            scaler.update()
+            found.append((scaler.get_scale(), torch.equal(model[0].weight, before)))
+        return found
+
+    assert pool(2).run(run) == [[(2.0, True), (2.0, False)]] * 2
+
+
+@pytest.mark.parametrize("stage", ["naive", "megatron", "async"])
+def test_another_batch_on_each_rank_is_refused(pool, stage):
+    def run(group):
+        model, one_token = split_mlp(mlp(), group, stage), X.clone()
+        one_token[1, 5] = values(7 + group.rank, 6)
+        for x in (values(group.rank, *X.shape), X.roll(group.rank, 0), one_token):
+            with pytest.raises(ValueError, match=r"input of .* differs between the ranks"):
+                model(x)
+        y = model(X * (1 + 1e-7 * group.rank))  # rounding is no difference
+        if stage == "async":
+            with pytest.raises(ValueError, match="comes back from the loss differs"):
+                y.backward(values(group.rank, *y.shape))
+
+    pool(2).run(run)
+
+
+def test_a_path_that_depends_on_a_ranks_own_tokens_is_named(pool):
+    class Routed(nn.ModuleList):
+        def forward(self, x):
+            return self[int(x.mean() > 0)](x)
+
+    def run(group, is_split):
+        experts = Routed([split_mlp(mlp(), group, has_region=False) if is_split else mlp() for _ in range(2)])
+        model = nn.Sequential(experts, split_mlp(mlp(), group, has_region=False))
+        split_sequence(model)
+        model(X + torch.tensor([9.0] * 6 + [-9.0] * 6)[:, None]).sum().backward()
+
+    for is_split in (True, False):
+        with pytest.raises(minitp.RankError, match="all ranks must take the same path"):
+            pool(2).run(run, is_split)
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+def test_an_optimiser_that_looks_at_whole_matrices_is_refused_for_shards_only(pool, name):
+    def run(group):
+        model = copy.deepcopy(split_mlp(mlp(after=[nn.Linear(6, 6)]), group))
+        model(X).square().sum().backward()
+        getattr(torch.optim, name)([model[-1].weight]).step()
+        with pytest.raises(ValueError, match=f"{name} looks at a whole matrix"):
+            getattr(torch.optim, name)([model[1].weight]).step()
+
+    pool(2).run(run)
+
+
+def test_clipping_takes_a_parameter_with_no_dimensions(pool):
+    def run(group):
+        whole = nn.Sequential(Heads()).double()
+        split = split_heads(whole, group)
+        for model in (whole, split):
+            model(X).square().mean().backward()
+        assert_close(minitp.clip_grad_norm_(split, 0.1), nn.utils.clip_grad_norm_(whole.parameters(), 0.1))
+        assert_close(split[0].scale.grad, whole[0].scale.grad)
+
+    pool(3).run(run)
+
+
+class Spy(nn.Module):
+    """Dropout by a function. It keeps its masks."""
+
+    def __init__(self):
+        super().__init__()
+        self.masks = []
+
+    def forward(self, x):
+        self.masks.append(F.dropout(torch.ones_like(x), 0.5))
+        return x * self.masks[-1]
+
+
+@pytest.mark.parametrize("stage", ["naive", "megatron", "async"])
+def test_dropout_differs_exactly_where_the_ranks_data_does_and_is_repeated_by_a_checkpoint(pool, stage):
+    def run(group):
+        model = split_mlp(mlp(Spy(), after=[Spy(), nn.Dropout(0.1)], hidden=8), group, stage)
+        checkpoint(model, X, use_reentrant=False, early_stop=False).square().sum().backward()
+        model(X)
+        return [model[2].masks, model[4].masks], torch.rand(1)
+
+    (first, next_draw), (second, same_draw) = pool(2).run(run)
+    assert next_draw == same_draw
+    for ours, theirs, is_split in zip(first, second, (stage != "naive", stage == "async"), strict=True):
+        assert [torch.equal(ours[0], other) for other in (ours[1], ours[2], theirs[0])] == [True, False, not is_split]
+
+
+def test_a_model_without_dropout_leaves_the_generator_alone(pool):
+    def run(group, stage):
+        model, before = split_mlp(mlp(), group, stage), torch.get_rng_state()
+        model(X).sum().backward()
+        with pytest.raises(ValueError, match=r"cannot split 5 tokens|differs"):
+            model(values(group.rank, 5, 6))
+        return torch.equal(torch.get_rng_state(), before)
+
+    assert pool(2).run(run, "async") == pool(2).run(run, "megatron") == [True] * 2
+
+
+def test_verify_names_the_first_fault_and_its_cause(pool):
+    class Mean(nn.Module):
+        def forward(self, x):
+            return x - x.mean(-2, keepdim=True)
+
+    class Gate(nn.Module):
+        def forward(self, x):
+            return torch.mul(*x.chunk(2, -1))
+
+    def run(group):
+        def fault(whole, change=lambda model: None, stage="async"):
+            model = split_mlp(whole, group, stage)
+            change(model)
+            with pytest.raises(AssertionError) as caught:
+                minitp.verify(model, whole, X)
+            assert all(parameter.grad is None for parameter in (*model.parameters(), *whole.parameters()))
+            return str(caught.value)
+
+        fused = mlp(Gate(), hidden=8)
+        fused[3] = nn.Linear(4, 6).double()
+        only_here = lambda model: model[0].bias.register_hook(lambda grad: grad * (1 + group.rank))  # noqa: E731
+        return [
+            fault(mlp(after=[Mean(), nn.Tanh()])),
+            fault(fused),
+            fault(mlp(after=[nn.Dropout()])),
+            fault(mlp(), lambda model: model[2].weight.data.add_(group.rank)),
+            fault(mlp(), lambda model: model[0].bias.register_hook(group.all_reduce), "megatron"),
+            fault(mlp(), lambda model: model[0].bias.register_hook(lambda grad: grad / 2), "megatron"),
+            fault(mlp(), only_here, "megatron"),
+            fault(mlp(), lambda model: model[0].bias.requires_grad_(False)),
+        ]
+
+    first, second = pool(2).run(run)
+    assert first == second
+    causes = [
+        "first module that differs is 3. It likely combines tokens",
+        "first module that differs is 2. It likely combines tokens or features",
+        "differs is 3. Its dropout",
+        "the parameter 2.weight is off",
+        "2 times too large",
+        "is never summed",
+        "gradient of 0.bias is off by 1 of its size on rank 1",
+        "0.bias gets a gradient in only one",
+    ]
+    assert [cause for cause, text in zip(causes, first, strict=True) if cause not in text] == [], first

@@ -44,7 +44,7 @@ def _before_step(optimiser: Optimizer, args: object, kwargs: object) -> None:
     for parameter, layer, name in split.values():  # what load_state_dict has put there
         state = optimiser.state.get(parameter, {})
         for key in [key for key, x in state.items() if is_labelled(x)]:
-            state[key] = for_loading(state[key], parameter, layer.place(name), f"{kind}'s {key}")
+            state[key] = for_loading(state[key], parameter, layer.place(name), f"{kind}'s {key}", layer.stage.group)
 
 
 def _label_state(optimiser: Optimizer, state_dict: dict[str, Any]) -> None:

@@ -81,7 +81,7 @@ class SplitLayer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in self.splits:
             if isinstance(x := state_dict.get(key := prefix + name), Tensor):
-                state_dict[key] = for_loading(x, self._parameters[name], self.place(name), key)
+                state_dict[key] = for_loading(x, self._parameters[name], self.place(name), key, self.stage.group)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ranks import Group
 from .layout import Split
 
 _LABEL = "minitp_shard"  # an attribute of plain lists and numbers, which torch.load takes without minitp
@@ -178,7 +179,7 @@ def is_labelled(x: object) -> bool:
     return hasattr(x, _LABEL)
 
 
-def for_loading(x: Tensor, like: Any, place: Place, name: str) -> Tensor:
+def for_loading(x: Tensor, like: Any, place: Place, name: str, group: Group) -> Tensor:
     """`x` may be this rank's shard, with or without its label, or the whole tensor. `like` is the parameter."""
     if not is_labelled(x):
         if is_dtensor(x) or list(x.shape) != place.whole_shape(like):
@@ -186,11 +187,14 @@ def for_loading(x: Tensor, like: Any, place: Place, name: str) -> Tensor:
         if is_dtensor(like):
             return laid_out_like(like, place.take(x))
         return x if x.shape == like.shape else place.take(x).clone(memory_format=torch.contiguous_format)
-    if (theirs := getattr(x, _LABEL)["held"]) != (ours := _label(like, place)["held"]):
-        held, needed = (", ".join(f"{box[1]} at {box[0]}" for box in boxes) or "nothing" for boxes in (theirs, ours))
+    theirs, ours = getattr(x, _LABEL)["held"], _label(like, place)["held"]
+    held, needed = (", ".join(f"{box[1]} at {box[0]}" for box in boxes) or "nothing" for boxes in (theirs, ours))
+    problem = f"it holds {held}, but rank {place.rank} needs {needed}" * (theirs != ours)
+    # The rank that saved it finds nothing wrong, and must not go on alone.
+    if problems := [*filter(None, group.control.share(f"the loading of {name}", problem))]:
         raise ValueError(
-            f"{name} is another rank's shard: it holds {held}, but rank {place.rank} needs {needed}. A state_dict() is "
-            "one rank's. Save it with torch.distributed.checkpoint, or save minitp.full_state_dict(model)."
+            f"{name} is another rank's shard: {problems[0]}. A state_dict() is one rank's. Save it with "
+            "torch.distributed.checkpoint, or save minitp.full_state_dict(model)."
         )
     if not is_dtensor(like):
         return _plain(x)

@@ -117,8 +117,8 @@ def test_another_ranks_state_is_refused_and_ones_own_loads(pool):
         optimiser.load_state_dict(torch.load(io.BytesIO(saved[group.rank][1])))
         optimiser.step()
         with pytest.raises(ValueError, match=r"1\.weight is another rank's shard.*torch.distributed.checkpoint"):
-            fresh.load_state_dict(torch.load(io.BytesIO(saved[1 - group.rank][0])))
-        optimiser.load_state_dict(torch.load(io.BytesIO(saved[1 - group.rank][1])))
+            fresh.load_state_dict(torch.load(io.BytesIO(saved[0][0])))
+        optimiser.load_state_dict(torch.load(io.BytesIO(saved[0][1])))
         with pytest.raises(ValueError, match="AdamW's exp_avg is another rank's shard"):
             optimiser.step()
 

@@ -16,7 +16,7 @@ def test_the_checks_of_a_batch_make_no_host_wait_and_still_refuse_another_one(st
         generators = {group.device.index: torch.default_generator}
         with mock.patch.object(torch.cuda, "default_generators", generators):
             for stage in ("megatron", "async"):
-                model = split_mlp(mlp(nn.Dropout()).to(group.device), group, stage)
+                model = split_mlp(mlp(nn.Dropout())[1:], group, stage)  # without the norm, which stays on the CPU
                 same, own = (values(each, 2, 4, 6).to(group.device) for each in (0, seed * group.rank))
                 model(same).sum().backward()
                 driver.syncs.clear()

@@ -74,7 +74,7 @@ def run_with_checkpoint(world, source, replicas, folder, how):
         ("awkward", (4, 2), (3, 1), "save"),
         ("starved", (4, 1), (4, 2), "save"),
         ("own", (3, 1), (4, 2), "async_save"),
-        ("own", (3, 1), (4, 1), "staged"),
+        ("own", (3, 1), (2, 1), "staged"),
     ],
 )
 def test_a_run_resumes_on_another_layout(pool, checkpoint, tmp_path, name, first, then, how):

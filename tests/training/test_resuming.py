@@ -113,9 +113,9 @@ def test_too_little_disk_is_refused_before_training(command, tiny, tmp_path):
 
 
 def test_ruined_weights_do_not_replace_a_checkpoint(command, tiny, out):
-    def step(model, *args, real=loop._step):
-        loss = real(model, *args)
-        if args[-1] == 6:
+    def step(model, optimiser, job, number, replicas, real=loop._step):
+        loss = real(model, optimiser, job, number, replicas)
+        if number == 6:
             model.lm_head.weight.data[0, 0] = float("nan")
         return loss
 

@@ -59,6 +59,22 @@ def test_setup_fetches_the_instructors_python_and_a_submission_is_graded(system,
     assert [(test["score"], test["max_score"]) for test in results] == [(0, 1), (3, 3)]
 
 
+ABORTS_AT_SHUTDOWN = """
+import atexit, os
+from unittest.mock import AsyncMock, Mock
+
+atexit.register(os.abort)
+VirtualPackage, solve = Mock(), AsyncMock()
+install = AsyncMock(side_effect=lambda packages, folder, **options: os.mkdir(folder))
+"""
+
+
+def test_a_finished_fetch_succeeds_even_if_the_installer_would_abort_at_shutdown(tmp_path):
+    (tmp_path / "rattler.py").write_text(ABORTS_AT_SHUTDOWN)
+    run(sys.executable, "-P", fetch_python.__file__, "3.11", tmp_path / "python", env={"PYTHONPATH": str(tmp_path)})
+    assert (tmp_path / "python").is_dir()
+
+
 @pytest.mark.parametrize(
     ("count", "seconds", "ending"),
     [

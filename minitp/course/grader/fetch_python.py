@@ -4,6 +4,7 @@ It runs alone, on whatever Python 3 the container came with, and needs only py-r
 """
 
 import asyncio
+import os
 import sys
 
 
@@ -16,3 +17,5 @@ async def fetch(version: str, folder: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(fetch(*sys.argv[1:]))
+    # Skip the interpreter's shutdown: one of rattler's threads may still want the GIL, and that aborts the process.
+    os._exit(0)  # https://github.com/PyO3/pyo3-async-runtimes/issues/40

@@ -8,6 +8,7 @@ from .interop.verify import verify
 from .model import clip_grad_norm_, full_gradients, full_state_dict, generate, load_model, load_tokenizer, save_model
 from .profiling import Trace, profile
 from .ranks import Group, RankError, init, launch
+from .shards import Shard
 from .stages import STAGES, all_gather_matmul, matmul_reduce_scatter
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "Group",
     "RankError",
     "RowLinear",
+    "Shard",
     "Trace",
     "all_gather_matmul",
     "analysis",

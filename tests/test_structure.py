@@ -10,11 +10,13 @@ import minitp
 
 ROOT = Path(minitp.__file__).parent
 ORDER = [
+    "torch_internals",
     "text",
     "figures",
     "ranks",
     "p2p",
     "stages",
+    "shards",
     "model",
     "interop",
     "profiling",

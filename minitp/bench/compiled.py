@@ -15,6 +15,7 @@ from ..interop.report import fusion_report
 from ..model import builtin
 from ..ranks import Group
 from ..ranks.devices import say
+from ..torch_internals import scoped_library
 from . import workloads
 from .timing import BLOCKING, FLOOR, Case, Record, compare, unpaced
 
@@ -109,7 +110,7 @@ def _paced(group: Group, share: float) -> Record:
 @contextmanager
 def _over_our_link(group: Group) -> Iterator[None]:
     """torch's collectives know nothing of the pace, so the group's take their place. Those use gloo too."""
-    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+    with scoped_library("_c10d_functional", "IMPL") as library:
         library.impl("all_gather_into_tensor", lambda x, size, name: group.all_gather(x), "CPU")
         library.impl("reduce_scatter_tensor", lambda x, op, size, name: group.reduce_scatter(x), "CPU")
         yield

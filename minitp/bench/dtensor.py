@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -25,6 +24,7 @@ from ..model import full_state_dict
 from ..model.config import Config
 from ..model.llama import Llama, Rotation, attend, rotate
 from ..ranks import Group
+from ..torch_internals import AsyncCollectiveTensor
 
 _TOKENS = Shard(0)  # activations are [seq, batch, dim], as ours are
 

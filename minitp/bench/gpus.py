@@ -114,7 +114,7 @@ def _no_atomics(group: Group) -> str:
 
 
 def _pytorch(group: Group, op: str, *args: object) -> Tensor:
-    import torch.distributed._symmetric_memory
+    from ..torch_internals import symmetric_memory  # noqa: F401  # it registers the operators
 
     assert group.process_group is not None
     return getattr(torch.ops.symm_mem, op)(*args, group.process_group.group_name)

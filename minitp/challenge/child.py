@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..p2p import Device, steps
 from ..ranks import Group
 from ..ranks.errors import describe
+from ..torch_internals import TorchDispatchMode, disable_dispatch_modes
 from .entry import MOST_STEPS, Buffer, Operand, Program, Refusal, Step
 from .problems import DTYPE, Problem, Shape
 from .rules import check_memory
@@ -186,7 +186,7 @@ class _NotingDevice(Device):
         return tensor
 
     def _new_slot(self, shape: Shape) -> Tensor:
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             self.slots.append(torch.empty(shape, dtype=self._dtype, device=self._device))
         self._slot_of[self.slots[-1].untyped_storage()] = len(self.slots) - 1
         return self.slots[-1]

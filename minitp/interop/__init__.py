@@ -1,6 +1,1 @@
-"""minitp beside the rest of PyTorch: a model of your own, torch.compile, optimisers, PEFT and transformers."""
-
-from . import lora, optimisers
-
-lora.install()
-optimisers.install()
+"""minitp beside the rest of PyTorch: a model of your own, torch.compile and transformers."""

@@ -4,12 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import Graph, GraphModule
 
+from ..torch_internals import (
+    aot_autograd,
+    compile_fx,
+    compile_fx_inner,
+    functorch_config,
+    inductor_config,
+    inductor_mode_options,
+)
 from .fusion import fuse
 from .report import OUTCOMES
 
@@ -18,7 +23,7 @@ def compile_graph(
     module: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's. With options={"inductor": False}, the graphs run operator by operator."""
-    patches = torch._inductor.list_mode_options(mode) if mode else {}
+    patches = inductor_mode_options(mode) if mode else {}
     patches = patches | {key.replace("-", "_"): setting for key, setting in (options or {}).items()}
     if not patches.pop("inductor", True):
         if patches:
@@ -28,11 +33,11 @@ def compile_graph(
 
     def inner(graph: GraphModule, examples: Any, **keywords: Any) -> Any:
         direction = "backward" if keywords.get("is_backward") else "forward"
-        with torch._inductor.config.patch(post_grad_custom_pre_pass=lambda graph: _fuse(graph, direction)):
+        with inductor_config.patch(post_grad_custom_pre_pass=lambda graph: _fuse(graph, direction)):
             return compile_fx_inner(graph, examples, **keywords)
 
     # The caches' keys know nothing of our pass, and would mix its graphs up with plain Inductor's.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    with functorch_config.patch(enable_autograd_cache=False):
         return compile_fx(module, inputs, inner, patches | {"fx_graph_cache": False})  # type: ignore[return-value]
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
+from ..torch_internals import functional_collectives
 from .graphs import (
     MATMULS,
     Editor,
@@ -28,7 +29,7 @@ from .graphs import (
     value,
 )
 
-collectives = torch.ops._c10d_functional
+collectives = functional_collectives
 GATHER, SCATTER = collectives.all_gather_into_tensor.default, collectives.reduce_scatter_tensor.default
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from ..torch_internals import detect_fake_mode, stable_topological_sort
 
 aten = torch.ops.aten
 MATMULS = (aten.mm.default, aten.addmm.default)  # their last two arguments are the matrices

@@ -1,10 +1,9 @@
 """What transformers' own models need, once their linears are split. minitp does not import transformers."""
 
-import inspect
 import sys
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..ranks.eager import eager
 
@@ -29,24 +28,8 @@ def show_whole_length(size: int, dim: int, module: nn.Module, args: Any, kwargs:
     return ((stand_in, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": stand_in})
 
 
-def real_input(x: Tensor) -> Tensor:
-    return getattr(x, "minitp_tokens", x)
-
-
 def refuse_to_collect(name: str, part: str) -> None:
     """transformers collects these with hooks on the layers, and would hand shards out as if they were whole."""
     capturing = sys.modules.get("transformers.utils.output_capturing")
     if capturing is not None and name in (capturing._active_collector.get() or ()):
         raise ValueError(f"output_{name}=True would give only this rank's {part}. Turn it off, or use stage='naive'.")
-
-
-def refuse_save_pretrained(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """A pre-hook of `state_dict`."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "save_pretrained":
-        frame = frame.f_back
-    if frame is not None and not frame.f_globals["__name__"].startswith("peft."):  # it saves only whole adapters
-        raise ValueError(
-            "save_pretrained would write this rank's shards as if they were whole. Call "
-            "whole = minitp.full_state_dict(model) on every rank, and save_pretrained(folder, state_dict=whole) on one."
-        )

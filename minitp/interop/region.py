@@ -6,26 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..model import randomness
-from ..model.replicated import declare_replicated, own_parameters, sum_over_tokens
+from .. import torch_internals
+from ..model import lora, randomness
+from ..model.agreement import FROM_THE_LOSS, check_replicated, check_same_values
+from ..model.layers import SplitLayer
+from ..model.replicated import nodes_of, sum_over_tokens
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
-from ..stages.autograd import first_order
+from ..stages import Stage
+from ..stages.autograd import first_order, numbered
 from . import hugging_face
-from .agreement import check_replicated, check_same_values
-from .from_linear import ColumnLinear, _FromLinear
+from .first_step import FirstStep
+from .from_linear import ColumnLinear, RowLinear, _FromLinear
+from .rehearsal import Ours
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WHOLE_SAMPLE_DROPS = ("DropPath", "StochasticDepth", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout")
 
 
-def split_sequence(*modules: nn.Module, dim: int = -2) -> None:
+def split_sequence(*modules: nn.Module, dim: int = -2, check: bool = True) -> None:
     """Run `modules`, which the model calls one after another, on this rank's slice of the tokens. Every rank calls it.
 
     The first one's first argument is cut along `dim`, and the last one's result is made whole again. The gradients of
     their own parameters, such as norms, are summed over the ranks. Call it after putting in the column and row layers.
     Under any stage, it checks that the ranks have the same parameters, and lets dropout differ where their data does.
+    Unless `check` is False, each module's first call is compared with the unsharded computation.
     """
     for module in modules:
         if not isinstance(module, nn.Module) or type(module).forward is nn.Module.forward:
@@ -41,32 +47,65 @@ def split_sequence(*modules: nn.Module, dim: int = -2) -> None:
     layers = [layer for layer in region.modules() if isinstance(layer, _FromLinear)]
     if not layers:
         raise ValueError("these modules hold no minitp.ColumnLinear or RowLinear. Put those in first.")
-    if any(layer._token_dim is not None for layer in layers):
+    if any(layer._is_in_region for layer in layers):
         raise ValueError("split_sequence has already been called on some of these layers.")
     if len({(layer.stage.group, layer.stage.splits_tokens) for layer in layers}) > 1:
         raise ValueError("these layers must have one group, and stages that all split the sequence or all do not.")
     stage, group = layers[0].stage, layers[0].stage.group
-    check_same_values(own_parameters(region).values(), group, f"split_sequence(dim={dim})")
-    if not stage.splits_tokens:
-        for layer in layers:
-            layer._forks = stage.splits_features
-        for module in modules:
-            module.register_forward_pre_hook(_declare)
-            module.register_forward_hook(partial(_join, group), always_call=True)
-        return
-
+    users = (module for module in region.modules() if not isinstance(module, SplitLayer))
+    check_same_values((x for each in users for x in each.parameters(False)), group, f"split_sequence(dim={dim})")
     for layer in layers:
-        layer._token_dim = dim
-    for module in filter(hugging_face.is_stock_attention, region.modules()):
+        layer._is_in_region, layer._token_dim = True, dim if stage.splits_tokens else 0
+
+    if stage.splits_tokens:
+        modules[0].register_forward_pre_hook(partial(_enter, stage.group_for_collectives, dim))
+    for block in _blocks(modules, stage) if check and group.size > 1 and group.transport.has_values else ():
+        block[0].register_forward_pre_hook(FirstStep(block, modules, stage, dim), with_kwargs=True)
+    for module in modules:
+        call = _Call(stage)
+        module.register_forward_pre_hook(Ours(call.begin), with_kwargs=True)
+        module.register_forward_hook(Ours(call.end, is_after=True), with_kwargs=True, always_call=True)
+    for module in filter(hugging_face.is_stock_attention, region.modules() if stage.splits_tokens else ()):
         children = [getattr(child, "base_layer", child) for child in module.children()]
         if any(isinstance(child, ColumnLinear) for child in children):
-            module.register_forward_pre_hook(partial(hugging_face.show_whole_length, group.size, dim), with_kwargs=True)
-    group = stage.group_for_collectives
-    for number, module in enumerate(modules):
-        module.register_forward_pre_hook(partial(_prepare, group, f"{type(module).__name__} {number}"))
-        module.register_forward_hook(partial(_join, group), always_call=True)
-    modules[0].register_forward_pre_hook(partial(_enter, group, dim))
-    modules[-1].register_forward_hook(partial(_leave, group, dim))
+            hook = Ours(partial(hugging_face.show_whole_length, group.size, dim))
+            module.register_forward_pre_hook(hook, with_kwargs=True)
+    if stage.splits_tokens:
+        modules[-1].register_forward_hook(partial(_leave, stage.group_for_collectives, dim))
+
+
+def _blocks(modules: tuple[nn.Module, ...], stage: Stage) -> list[list[nn.Module]]:
+    """The modules in runs that can be checked by themselves: one that has a column layer goes on to a row layer."""
+    blocks: list[list[nn.Module]] = [[]]
+    for module in modules:
+        blocks[-1].append(module)
+        inner = [*nn.ModuleList(blocks[-1]).modules()]
+        is_open = any(isinstance(x, ColumnLinear) for x in inner) and not any(isinstance(x, RowLinear) for x in inner)
+        if not (is_open and stage.splits_features):
+            blocks.append([])
+    return [block for block in blocks if block]
+
+
+class _Call:
+    """What happens round each call of a listed module."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._since, self._given = stage, 0, list[Any]()
+
+    @eager
+    def begin(self, module: nn.Module, args: object, kwargs: object) -> None:
+        lora.adapt(module)
+        if self._stage.splits_tokens:
+            _refuse_whole_samples(module)
+            randomness.fork(self._stage.group)
+            self._given, self._since = nodes_of((args, kwargs)), torch_internals.next_sequence_number()
+
+    @eager
+    def end(self, module: nn.Module, args: object, kwargs: object, result: object) -> None:
+        randomness.join(self._stage.group)
+        given, self._given = self._given, []
+        if self._stage.splits_tokens and self._stage.group.size > 1 and torch.is_grad_enabled():
+            sum_over_tokens(result, self._since, given, module, self._stage.group_for_collectives)
 
 
 @eager
@@ -86,28 +125,15 @@ def _leave(group: Group, dim: int, module: nn.Module, args: tuple[Any, ...], y: 
     return _JoinTokens.apply(_activation(y, dim, f"the result of {type(module).__name__}"), group, dim)
 
 
-@eager
-def _prepare(group: Group, label: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-    sum_over_tokens(module, group, label)
+def _refuse_whole_samples(module: nn.Module) -> None:
     for name, inner in module.named_modules(prefix=type(module).__name__):
-        rate = getattr(inner, "p", getattr(inner, "drop_prob", 1))
-        if inner.training and type(inner).__name__.endswith(_WHOLE_SAMPLE_DROPS) and rate:
-            raise ValueError(
-                f"{name} would drop a sample or a channel in some ranks' tokens only. Use stage='megatron'."
-            )
-        if inner.training and isinstance(inner, _BATCH_NORMS):
+        if inner.training and type(inner).__name__.endswith(_WHOLE_SAMPLE_DROPS):
+            if getattr(inner, "p", getattr(inner, "drop_prob", 1)):
+                raise ValueError(
+                    f"{name} would drop a sample or a channel in some ranks' tokens only. Use stage='megatron'."
+                )
+        elif inner.training and isinstance(inner, _BATCH_NORMS):
             raise ValueError(f"{name} would take its statistics from one rank's tokens only. Use stage='megatron'.")
-    randomness.fork(group)
-
-
-@eager
-def _declare(module: nn.Module, args: tuple[Any, ...]) -> None:
-    declare_replicated(own_parameters(module).values())
-
-
-@eager
-def _join(group: Group, module: nn.Module, args: tuple[Any, ...], y: Any) -> None:
-    randomness.join(group)
 
 
 def _activation(x: Any, dim: int, what: str) -> Tensor:
@@ -120,6 +146,7 @@ def _activation(x: Any, dim: int, what: str) -> Tensor:
     return x
 
 
+@numbered
 class _KeepOurTokens(torch.autograd.Function):
     """Forward: every rank has all tokens, and keeps its own. Backward: each has some tokens' gradient, so gather."""
 
@@ -134,6 +161,7 @@ class _KeepOurTokens(torch.autograd.Function):
         return ctx.group.all_gather(grad, ctx.dim), None, None
 
 
+@numbered
 class _JoinTokens(torch.autograd.Function):
     """Forward: all-gather. Backward: all ranks go on alike, so keep our own. `GatherTokens` would add them up."""
 
@@ -145,5 +173,5 @@ class _JoinTokens(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        check_replicated(grad, ctx.group, "the gradient that comes back from the loss")
+        check_replicated(grad, ctx.group, FROM_THE_LOSS)
         return grad.tensor_split(ctx.group.size, ctx.dim)[ctx.group.rank], None, None

@@ -1,53 +1,62 @@
-"""The KV cache: what attention keeps of the text so far, so that a new token need not run all of it again."""
+"""The KV cache: what attention keeps of the text so far, so that later tokens need not run all of it again."""
 
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Layers = dict[nn.Module, tuple[Tensor, Tensor]]
+from ..ranks import turns
+from ..ranks.eager import eager
 
-
-class KVCache:
-    """Each layer's keys and values, [batch, kv_heads/tp, seq, head_dim]. It is split as the heads are, for free."""
-
-    def __init__(self, padding: Tensor | None = None) -> None:
-        self.padding = padding  # [batch]: how many tokens at the start of each row are not its text
-        self.length = 0  # the real tokens so far. Anything stored beyond them came from padding.
-        self._layers: Layers = {}
-        self.masks = None  # no two calls have the same lengths
-
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the new tokens' keys and values to this layer's, and return them all."""
-        if self.length:
-            old_k, old_v = (old[:, :, : self.length] for old in self._layers[layer])
-            k, v = torch.cat([old_k, k], dim=2), torch.cat([old_v, v], dim=2)
-        self._layers[layer] = k, v
-        return k, v
+Layers = dict[int, tuple[Tensor, Tensor]]  # by the block's place in the model, since one may be there twice
 
 
 @dataclass
-class EarlierTokens:
-    """A microbatch's cache. It takes the keys and values of the one before it, and hands them on with its own."""
+class KVCache:
+    """Each layer's keys and values, [batch, kv_heads/tp, seq, head_dim]. It is split as the heads are, for free."""
 
-    received: Layers
-    handed_on: Layers | None
-    masks: dict[object, Tensor]  # attention keeps its mask for backward, so the layers share them
-    padding = None
+    earlier: Layers
+    kept: Layers | None  # where the new ones go, with the earlier ones
+    length: int = 0  # the real tokens so far. Anything stored beyond them came from padding.
+    padding: Tensor | None = None  # [batch]: how many tokens at the start of each row are not its text
+    masks: dict[object, Tensor] | None = None  # attention keeps its mask for backward, so the layers share them
+    needs_gradients: bool = False
+    layer: int = 0
 
     @staticmethod
-    def chain(count: int, is_linked: bool, masks: dict[object, Tensor]) -> list["EarlierTokens"]:
-        inboxes: list[Layers] = [{} for _ in range(count)]
-        return [
-            EarlierTokens(ours, theirs if is_linked else None, masks)
-            for ours, theirs in zip_longest(inboxes, inboxes[1:])
-        ]
+    def for_generation(padding: Tensor | None) -> "KVCache":
+        layers: Layers = {}
+        return KVCache(layers, layers, padding=padding)
 
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if layer in self.received:
-            old_k, old_v = self.received.pop(layer)
-            k, v = torch.cat([old_k, k], dim=2), torch.cat([old_v, v], dim=2)
-        if self.handed_on is not None:
-            self.handed_on[layer] = k, v
+    @staticmethod
+    def chain(lengths: list[int]) -> list["KVCache"]:
+        """For microbatches. Each hands so many tokens' keys and values on to the next."""
+        masks: dict[object, Tensor] = {}
+        caches = [KVCache({}, None, start, masks=masks) for start in accumulate(lengths[:-1], initial=0)]
+        for cache, following in zip(caches, caches[1:], strict=False):
+            if following.length:
+                cache.kept, cache.needs_gradients = following.earlier, torch.is_grad_enabled()
+        return caches
+
+    @property
+    def is_for_generation(self) -> bool:
+        return self.earlier is self.kept
+
+    def at(self, layer: int) -> "KVCache":
+        return replace(self, layer=layer)
+
+    @eager
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the new tokens' keys and values to this layer's, and return them all."""
+        if self.needs_gradients and not torch.is_grad_enabled():
+            raise ValueError(
+                "these microbatches are ranges of tokens, and no gradient can pass between them under no_grad or a "
+                "reentrant checkpoint. Pass use_reentrant=False, or as many sequences as microbatches."
+            )
+        if self.length:  # inside a checkpoint of the user's, they are needed again
+            earlier = self.earlier.pop(self.layer) if turns.owner() else self.earlier[self.layer]
+            k, v = (torch.cat([old[:, :, : self.length], new], dim=2) for old, new in zip(earlier, (k, v), strict=True))
+        if self.kept is not None:
+            self.kept[self.layer] = k, v
         return k, v

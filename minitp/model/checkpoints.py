@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from ..ranks import Group
 from ..ranks.devices import half_dtype, say
+from ..shards import Shard
+from ..shards.tensor import cut_like
 from ..stages import Stage, resolve_stage
 from ..stages.async_tp import Async
 from ..stages.fused import FusedStage
@@ -27,7 +29,6 @@ from .hub import NoNetwork
 from .llama import Llama
 from .planning import Microbatches, check_microbatches
 from .tokenizer import tokenizer_from
-from .unsplit import Shard, shards
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _STORED_DTYPES = dict(zip(("F64", "F32", "BF16", "F16"), DTYPES, strict=True))
@@ -75,7 +76,7 @@ def model_from(
     with ExitStack() as open_files:
         stored = _open_weights(files, model, open_files)
         dtype = dtype or _native(model.config.dtype or _STORED_DTYPES[stored[_EMBEDDING].get_dtype()], group)
-        return _fill(model, ((shard, read_shard(stored[shard.name], shard)) for shard in shards(model)), dtype)
+        return _fill(model, lambda name, _: stored[name], dtype)
 
 
 def seeded_model(
@@ -88,8 +89,7 @@ def seeded_model(
 ) -> Llama:
     """With random weights, as the built-in model has."""
     model = Llama(config, _own_stage(stage, group, microbatches, regather), microbatches)
-    slices = ((shard, builtin.whole_tensor(shard.name, shard.whole_shape)[shard.index]) for shard in shards(model))
-    return _fill(model, slices, dtype or torch.float32)
+    return _fill(model, builtin.whole_tensor, dtype or torch.float32)
 
 
 def _own_stage(stage: str | Stage, group: Group, microbatches: Microbatches, regather: bool) -> Stage:
@@ -139,7 +139,7 @@ def check_weights(files: Files | None, config: Config) -> dict[str, list[int]]:
     if files is not None:
         with ExitStack() as open_files:
             _open_weights(files, model, open_files)
-    return {shard.name: shard.whole_shape for shard in shards(model)}
+    return {name: list(parameter.shape) for name, parameter in model.named_parameters()}
 
 
 def open_tensors(path: Path) -> Any:
@@ -163,18 +163,30 @@ def _native(dtype: torch.dtype, group: Group) -> torch.dtype:
     return torch.float16
 
 
-def _fill(model: Llama, slices: Iterator[tuple[Shard, Tensor]], dtype: torch.dtype) -> Llama:
-    for shard, values in slices:
-        # A copy, because a view would keep the whole tensor, or the whole file, in memory.
-        own = torch.empty(values.shape, dtype=dtype, device=shard.group.device).copy_(values)
-        path, _, kind = shard.name.rpartition(".")
-        setattr(model.get_submodule(path), kind, torch.nn.Parameter(own))
+def _fill(model: Llama, find: Callable[[str, list[int]], Any], dtype: torch.dtype) -> Llama:
+    """`find` gives a tensor, or a file's handle of one, from its name and shape."""
+    for name, like in list(model.named_parameters()):
+        values = read_like(find(name, list(like.shape)), like, model.stage.group.device, dtype)
+        path, _, kind = name.rpartition(".")
+        setattr(model.get_submodule(path), kind, torch.nn.Parameter(values))
     model._tie()
     return model
 
 
-def read_shard(stored: Any, shard: Shard) -> Tensor:
-    return stored[shard.index] if shard.parameter.numel() else torch.empty(shard.parameter.shape)
+def read_like(stored: Any, like: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Reads only this rank's part, and lays it out as `like` is."""
+    values = cut_like(like.local if isinstance(like, Shard) else like, _read_local(stored, like).to(device, dtype))
+    # A copy, because a view would keep the whole tensor, or the whole file, in memory.
+    values = values.clone(memory_format=torch.contiguous_format)
+    return Shard(values, like.sharding) if isinstance(like, Shard) else values
+
+
+def _read_local(stored: Any, like: Tensor) -> Tensor:
+    if not isinstance(like, Shard):
+        return stored[:]
+    (span,) = like.sharding.held[like.sharding.group.rank]
+    index = (slice(None),) * like.sharding.dim + (slice(span.start, span.stop),)
+    return stored[index] if span else torch.empty(like.sharding.local_shape)
 
 
 def _open_weights(files: Files, model: Llama, open_files: ExitStack) -> dict[str, Any]:
@@ -193,7 +205,7 @@ def _open_weights(files: Files, model: Llama, open_files: ExitStack) -> dict[str
 
 
 def _check_tensors(stored: dict[str, Any], model: Llama, source: str) -> None:
-    wanted = {shard.name: shard for shard in shards(model, repeat_tied=_HEAD in stored)}
+    wanted = dict(model.named_parameters(remove_duplicate=_HEAD not in stored))
     # Old checkpoints hold RoPE's frequencies, which follow from config.json.
     unexplained = [name for name in stored if name not in wanted and not name.endswith("rotary_emb.inv_freq")]
     missing = [name for name in wanted if name not in stored]
@@ -203,14 +215,14 @@ def _check_tensors(stored: dict[str, Any], model: Llama, source: str) -> None:
     if problems:
         raise ValueError(f"{source} {', and '.join(problems)}.")
 
-    for name, shard in wanted.items():
+    for name, like in wanted.items():
         shape, dtype = stored[name].get_shape(), stored[name].get_dtype()
-        if shape != shard.whole_shape:
-            raise ValueError(f"{name} in {source} has shape {shape}, but config.json implies {shard.whole_shape}.")
+        if shape != list(like.shape):
+            raise ValueError(f"{name} in {source} has shape {shape}, but config.json implies {list(like.shape)}.")
         if dtype not in _STORED_DTYPES:
             raise ValueError(f"{name} in {source} is stored as {dtype}, which is none of {', '.join(_STORED_DTYPES)}.")
     if model.config.tied and _HEAD in stored:
-        head, embedding = (read_shard(stored[name], wanted[name]) for name in (_HEAD, _EMBEDDING))
+        head, embedding = (_read_local(stored[name], wanted[name]) for name in (_HEAD, _EMBEDDING))
         if not torch.equal(head, embedding):
             raise ValueError(f"{source} sets tie_word_embeddings, but its {_HEAD} differs from its embedding.")
 

@@ -39,9 +39,9 @@ def generate(
     if attention_mask is not None:  # move the padding to the left. RoPE sees only distances, so no position changes.
         is_real = _checked_mask(attention_mask, tokens, group)
         tokens, padding = tokens.gather(1, is_real.argsort(dim=1, stable=True)), (1 - is_real).sum(1)
-    cache = KVCache(padding)
+    cache, whole = KVCache.for_generation(padding), model.plan._replace(microbatches=1)
     for _ in range(max_new_tokens):
-        logits = model._whole(model._logits(tokens[:, cache.length :], cache)[-1]).double()  # [batch, vocab]
+        logits = model._whole(model._run(tokens[:, cache.length :], None, whole, cache)[-1]).double()  # [batch, vocab]
         if not logits.amax(-1).isfinite().all():  # argmax would take a NaN for the likeliest token
             raise ValueError(
                 f"the logits after {tokens.shape[1]} tokens are not finite: "

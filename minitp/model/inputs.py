@@ -5,6 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from .. import torch_internals
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
@@ -38,14 +39,16 @@ def check_tokens(
         wrong &= ids != also_allowed
     same = f"all ranks need the same {name}"
     if gpu_checks:
-        torch._assert_async(
+        torch_internals.assert_async(
             ~wrong.any(), f"{name} hold an id outside the vocabulary, which runs from 0 to {vocab - 1}."
         )
         group.control.agree(f"the model on {name} {list(ids.shape)} on the GPU ({same})")
         if group.size > 1:
             places = torch.arange(1, ids.numel() + 1, device=ids.device)
             mine = (ids.flatten() * (places * places % _PRIME * places % _PRIME)).sum()
-            torch._assert_async((group.all_gather(mine) == mine).all(), f"the ranks' {name} differ, but {same}.")
+            torch_internals.assert_async(
+                (group.all_gather(mine) == mine).all(), f"the ranks' {name} differ, but {same}."
+            )
         return ids
     if wrong.any():
         raise ValueError(f"{name} hold the id {int(ids[wrong][0])}, but the vocabulary runs from 0 to {vocab - 1}.")

@@ -1,8 +1,6 @@
 """Which rank holds which heads, hidden units and words. Nothing has to divide evenly."""
 
-from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 from ..stages import Stage
@@ -30,15 +28,8 @@ class Split:
     def total(self) -> int:
         return self.spans[-1].stop
 
-    @cached_property
-    def shared(self) -> list[int]:
-        """The indices that several ranks hold."""
-        overlaps = Counter(index for left, right in pairwise(self.spans) for index in range(right.start, left.stop))
-        return sorted(overlaps)
-
-    def owned(self, rank: int) -> range:
-        """The part of a rank's span that no earlier rank holds. These count each index exactly once."""
-        return range(self.spans[rank - 1].stop if rank else 0, self.spans[rank].stop)
+    def moved(self, by: int) -> list[range]:
+        return [range(span.start + by, span.stop + by) for span in self.spans]
 
 
 @dataclass(frozen=True)

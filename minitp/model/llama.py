@@ -5,38 +5,40 @@ comments show the most split case; under `naive` and `megatron` some of those di
 """
 
 import math
-import operator
-from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from .. import torch_internals
 from ..ranks.eager import eager
 from ..stages import Stage
 from ..stages.async_tp import Async
 from ..stages.autograd import autocast_dtype
 from ..stages.collectives import GatherFeatures
-from .cache import EarlierTokens, KVCache
+from ..stages.fused import FusedStage
+from . import lora
+from .agreement import FirstBackward
+from .cache import KVCache
 from .config import Config
 from .files import Files
 from .inputs import check_tokens
-from .interleaved import Interleaved
-from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, VocabEmbedding, at_least_float32, project
+from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, SplitLayer, VocabEmbedding, project
 from .layout import Layout, lay_out
-from .loss import IGNORED, vocab_parallel_loss
+from .loss import IGNORED, summed_loss
+from .microbatches import Step, cut, run_block
 from .planning import Microbatches, Plan, Planner
 from .randomness import forked
-from .replicated import declare_replicated, own_parameters, sum_over_tokens
+from .replicated import sum_over_heads, sum_over_tokens
 
 Rotation = tuple[Tensor, Tensor]  # the cosine and sine of RoPE's angles, each [seq, head_dim / 2]
 
 
-class Attention(nn.Module):
+class Attention(lora.Parent):
     def __init__(self, config: Config, layout: Layout, stage: Stage, window: int | None) -> None:
         super().__init__()
         self.q_proj = ColumnLinear(stage, config.dim, layout.query, config.qkv_bias)
@@ -49,27 +51,17 @@ class Attention(nn.Module):
         self.kv_of_head = torch.tensor(layout.kv_of_head, device=stage.group.device)  # a list would be sent every time
 
     def forward(self, x: Tensor, rotation: Rotation, cache: KVCache | None = None) -> Tensor:
-        q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)  # [seq, batch, heads/tp * head_dim]
-        return self.o_proj(self.mix(q, k, v, rotation=rotation, cache=cache))  # [seq/tp, batch, dim]
-
-    def mix(
-        self,
-        *qkv: Tensor,
-        rotation: Rotation,
-        cache: KVCache | EarlierTokens | None,
-        apply: Callable[[Any, Tensor], Tensor] = operator.call,
-    ) -> Tensor:
-        """All that lies between the projections. None of it communicates. `apply` applies a norm."""
+        qkv = project(x, self.q_proj, self.k_proj, self.v_proj)  # [seq, batch, heads/tp * head_dim]
         q, k, v = (rearrange(y, "seq batch (head d) -> batch head seq d", d=self.head_dim) for y in qkv)
-        q, k = rotate(apply(self.q_norm, q), rotation), rotate(apply(self.k_norm, k), rotation)
+        q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
         if cache is not None:
-            k, v = cache.extend(self, k, v)
+            k, v = cache.extend(k, v)
         k, v = k.index_select(1, self.kv_of_head), v.index_select(1, self.kv_of_head)
         masks, padding = (cache.masks, cache.padding) if cache else (None, None)
-        dropout = self.dropout if self.training and not isinstance(cache, KVCache) else 0.0
+        dropout = self.dropout if self.training and not (cache and cache.is_for_generation) else 0.0
         with forked(self.stage.group, self.stage.splits_features) if dropout else nullcontext():
             mixed = attend(q, k, v, self.window, masks, padding, dropout)
-        return rearrange(mixed, "batch head seq d -> seq batch (head d)")
+        return self.o_proj(rearrange(mixed, "batch head seq d -> seq batch (head d)"))  # [seq/tp, batch, dim]
 
 
 def attend(
@@ -105,7 +97,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-class MLP(nn.Module):
+class MLP(lora.Parent):
     def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
         super().__init__()
         self.gate_proj = ColumnLinear(stage, config.dim, layout.hidden, config.mlp_bias)
@@ -114,10 +106,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = project(x, self.gate_proj, self.up_proj)  # [seq, batch, hidden/tp]
-        return self.down_proj(self.mix(gate, up))  # [seq/tp, batch, dim]
-
-    def mix(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
+        return self.down_proj(F.silu(gate) * up)  # [seq/tp, batch, dim]
 
 
 class Block(nn.Module):
@@ -133,9 +122,10 @@ class Block(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Decoder(nn.Module):
+class Decoder(lora.Parent):
     def __init__(self, config: Config, layout: Layout, stage: Stage) -> None:
         super().__init__()
+        self.stage = stage
         self.embed_tokens = VocabEmbedding(stage, layout.vocab, config.dim, config.pad_token)
         self.layers = nn.ModuleList(Block(config, layout, stage, window) for window in config.windows)
         self.norm = RMSNorm(stage, config.dim, config.norm_eps)
@@ -146,12 +136,10 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         x = self.embed_tokens(tokens)  # [seq, batch] -> [seq/tp, batch, dim]
         rotation = self.rotation(0 if cache is None else cache.length, len(tokens), x.dtype)
-        for layer in self.layers:
-            if self.recompute and cache is None:
-                x = checkpoint(layer, x, rotation, use_reentrant=False)
-            else:
-                x = layer(x, rotation, cache)
-        return self.norm(x)
+        recompute = self.recompute and not (cache and cache.is_for_generation)
+        for index, layer in enumerate(self.layers):
+            x = run_block(self.stage, index, recompute, layer, x, rotation, cache and cache.at(index))
+        return run_block(self.stage, len(self.layers), False, self.norm, x)
 
     def rotation(self, start: int, length: int, dtype: torch.dtype) -> Rotation:
         positions = torch.arange(start, start + length, device=self.frequencies.device, dtype=torch.float32)
@@ -159,7 +147,7 @@ class Decoder(nn.Module):
         return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
-class Llama(nn.Module):
+class Llama(lora.Parent):
     """This rank's shards of a Llama. Every rank calls it with the same tokens. `minitp.load_model` makes it."""
 
     def __init__(self, config: Config, stage: Stage, microbatches: Microbatches = 1) -> None:
@@ -167,7 +155,7 @@ class Llama(nn.Module):
         layout = lay_out(config, stage)
         self.config, self.stage = config, stage
         self._files: Files | None = None  # what it was loaded from
-        self._has_run, self._planner = False, Planner(microbatches, stage)
+        self._has_run, self._planner, self._first_backward = False, Planner(microbatches, stage), FirstBackward()
         self.plan = Plan(1, getattr(stage, "chunks", None))  # of the latest call
         self.model = Decoder(config, layout, stage)
         self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
@@ -175,66 +163,66 @@ class Llama(nn.Module):
         self.train(not config.attention_dropout)  # as in transformers, dropout waits for model.train()
 
     def forward(self, tokens: Tensor, labels: Tensor | None = None) -> Tensor:
-        """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank. With `labels`, it gives `loss`."""
-        if labels is not None:
-            return self._checked_loss(tokens, labels)
+        """[batch, seq] -> the whole logits [batch, seq, vocab], on every rank. With `labels`, the mean cross-entropy.
+
+        labels[b, t] is what should follow tokens[b, t], or -100 to leave that one out.
+        """
         tokens = self._checked(tokens, "tokens")
-        count = self._follow(self._plan(tokens))
-        logits = self._whole(self._logits(tokens) if count == 1 else self._interleaved(tokens, None, count))
-        return rearrange(logits, "seq batch vocab -> batch seq vocab").contiguous()
+        if labels is not None and (labels := self._checked(labels, "labels", IGNORED)).shape != tokens.shape:
+            raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
+        result = self._run(tokens, labels, self._plan(tokens))
+        if labels is None:
+            result = rearrange(self._whole(result), "seq batch vocab -> batch seq vocab").contiguous()
+        return self._first_backward.watch(result, self.stage.group)
 
     def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        """Mean cross-entropy. labels[b, t] is what should follow tokens[b, t], or -100 to leave that one out."""
-        is_in_fsdp = hasattr(self, "unshard")  # which gathers the parameters in a hook on the call
-        return self(tokens, labels) if is_in_fsdp else self._checked_loss(tokens, labels)
+        return self(tokens, labels)
 
-    def _checked_loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        tokens, labels = self._checked(tokens, "tokens"), self._checked(labels, "labels", IGNORED)
-        if labels.shape != tokens.shape:
-            raise ValueError(f"labels are {list(labels.shape)}, but tokens are {list(tokens.shape)}: they must match.")
-        return self._loss(tokens, labels, self._plan(tokens))
-
-    def _loss(self, tokens: Tensor, labels: Tensor, plan: Plan) -> Tensor:
-        if (count := self._follow(plan)) > 1:
-            return self._interleaved(tokens, labels, count) / (labels != IGNORED).sum()
-        logits = self._logits(tokens)
-        if self.stage.splits_features:
-            return vocab_parallel_loss(
-                logits, labels.T, self.model.embed_tokens.words, self.stage.group_for_collectives
-            )
-        return F.cross_entropy(at_least_float32(logits).flatten(0, 1), labels.T.flatten(), ignore_index=IGNORED)
-
-    def _logits(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
-        """[batch, seq] -> [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
-        seq = tokens.shape[1]
-        has_additions = cache is None and self._prepare_additions()
+    def _run(self, tokens: Tensor, labels: Tensor | None, plan: Plan, cache: KVCache | None = None) -> Tensor:
+        """The loss, or the logits [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
+        inputs = self._padded(tokens), None if labels is None else self._padded(labels, IGNORED)
+        count, has_additions = self._follow(plan), self._prepare_additions()
         with forked(self.stage.group) if has_additions and self.stage.splits_tokens else nullcontext():
-            logits = self.lm_head(self.model(self._padded(tokens), cache))
+            part = partial(self._part, has_additions)
+            result = part(*inputs, cache) if count == 1 else self._in_microbatches(part, *inputs, count)
         self._has_run = True
         if cache is not None:
-            cache.length += seq
-        return logits[:seq] if len(logits) > seq else logits
+            cache.length += tokens.shape[1]
+        if labels is not None:
+            return result / (labels != IGNORED).sum()
+        return result[: tokens.shape[1]] if len(result) > tokens.shape[1] else result
+
+    def _part(self, has_additions: bool, tokens: Tensor, labels: Tensor | None, cache: KVCache | None) -> Tensor:
+        """The one forward pass, of a batch or of a microbatch. A loss is a sum: their counts of labels may differ."""
+        stage, since = self.stage, torch_internals.next_sequence_number() if has_additions else 0
+        logits = self.lm_head(self.model(tokens, cache))
+        if has_additions and stage.splits_tokens:
+            sum_over_tokens(logits, since, (), self, stage.group_for_collectives)
+        elif has_additions and stage.splits_features:
+            sum_over_heads(logits, stage.group)  # what was added to the head sees only some words
+        return logits if labels is None else summed_loss(logits, labels, self.model.embed_tokens.words, stage)
+
+    @eager
+    def _in_microbatches(self, part: Any, tokens: Tensor, labels: Tensor | None, count: int) -> Tensor:
+        assert isinstance(self.stage, FusedStage)
+        dim, lengths = cut(tokens.shape[0], tokens.shape[1], count, self.stage.group.size)
+        step = Step(self.stage, self, [*([block] for block in self.model.layers), [self.model.norm, self.lm_head]])
+        pieces = ([None] * count if x is None else x.split(lengths, dim) for x in (tokens, labels))
+        caches = KVCache.chain(lengths if dim == 0 else [0] * count)
+        results = step.run([partial(part, *args) for args in zip(*pieces, caches, strict=True)])
+        return torch.cat(results, dim) if labels is None else torch.stack(results).sum()
 
     @eager
     def _prepare_additions(self) -> bool:
-        """Parameters that the user has added, such as an adapter's, have to get complete gradients too."""
-        stage, added = self.stage, own_parameters(self.model)
-        if stage.splits_features:
-            sum_over_tokens(self.lm_head, stage.group_for_collectives, "lm_head")  # it sees only some words
-        if added and stage.splits_tokens:
-            sum_over_tokens(self.model, stage.group_for_collectives, "model")
-        elif added:
-            declare_replicated(added.values())
-            for layer in self.modules():
-                if isinstance(layer, RowLinear):
-                    layer.heads = 0
-        return bool(added)
-
-    @eager
-    def _interleaved(self, tokens: Tensor, labels: Tensor | None, count: int) -> Tensor:
-        """`_logits` in microbatches; or with labels, the sum of the tokens' losses."""
-        step, self._has_run = Interleaved(self, self._padded(tokens), count), True
-        return step.logits()[: tokens.shape[1]] if labels is None else step.summed_loss(self._padded(labels, IGNORED))
+        """Whether the user has added parameters, such as an adapter's. Those have to get complete gradients too."""
+        modules = [*self.modules()]
+        if not any(any(torch_internals.parameters(each)) for each in modules if not isinstance(each, SplitLayer)):
+            return False
+        lora.adapt(self)
+        for layer in modules:
+            if isinstance(layer, RowLinear):
+                layer.follows_users_code = True
+        return True
 
     def _padded(self, tokens: Tensor, value: int = 0) -> Tensor:
         """[batch, seq] -> [seq, batch], so that the ranks get equal slices. No real token sees what comes after it."""

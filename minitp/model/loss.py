@@ -4,17 +4,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ranks import Group
+from ..ranks import turns
+from ..ranks.eager import eager
+from ..stages import Stage
 from ..stages.collectives import GatherFeatures
+from ..stages.microbatches import scheduler_of
 from .layers import at_least_float32, local_rows
 
 IGNORED = -100
 
 
-def vocab_parallel_loss(logits: Tensor, labels: Tensor, words: range, group: Group) -> Tensor:
-    """The mean of logsumexp(all logits) - the label's logit. `logits` is [..., vocab/tp], for this rank's `words`."""
-    losses = token_losses(GatherFeatures.apply(loss_terms(logits, labels, words), group), labels)
-    return losses.sum() / (labels != IGNORED).sum()
+def summed_loss(logits: Tensor, labels: Tensor, words: range, stage: Stage) -> Tensor:
+    """The sum of logsumexp(all logits) - the label's logit. `logits` is [..., vocab/tp], for this rank's `words`."""
+    if not stage.splits_features:  # then it has all words
+        return F.cross_entropy(at_least_float32(logits).flatten(0, -2), labels.flatten(), reduction="sum")
+    return token_losses(_gather(loss_terms(logits, labels, words), stage), labels).sum()
+
+
+@eager
+def _gather(ours: Tensor, stage: Stage) -> Tensor:
+    if (scheduler := scheduler_of(stage)) is None:
+        return GatherFeatures.apply(ours, stage.group_for_collectives)
+    arrival = scheduler.stage.start_gather(ours[None])
+    turns.pause()
+    terms = [*arrival()]
+    terms[stage.group.rank] = ours  # all ranks go on alike, so each needs the gradient of its own terms only
+    return torch.cat(terms, -1)
 
 
 def loss_terms(logits: Tensor, labels: Tensor, words: range) -> Tensor:

@@ -2,9 +2,6 @@
 
 import copy
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -14,14 +11,15 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ranks import Group
+from .. import torch_internals
 from ..ranks.timing import interleave
+from ..shards.tensor import is_dtensor
 from ..stages import Stage
 from ..stages.async_tp import Async
 from ..stages.ring import Ring
 from . import builtin
-from .interleaved import cut
-from .replicated import own_parameters
+from .agreement import unobserved
+from .microbatches import cut
 
 if TYPE_CHECKING:
     from .llama import Llama
@@ -71,15 +69,7 @@ class Planner:
         group, unsplit = model.stage.group, Plan(1, self._chunks)
         if self._asked == 1 or not can_interleave(model.stage) or (self._asked == "auto" and group.size == 1):
             return unsplit
-        obstacle = next(_obstacles(model), None)
-        votes = group.control.agree(f"microbatches={self._asked}", -1 if obstacle else round(group.link_bandwidth or 0))
-        if min(votes) < 0:
-            if obstacle:
-                warnings.warn(
-                    f"minitp: the batch runs whole, because microbatches would skip {obstacle}.", stacklevel=1
-                )
-            return unsplit
-
+        votes = group.control.agree(f"microbatches={self._asked}", round(group.link_bandwidth or 0))
         counts = {
             len(cut(seq, batch, count, group.size)[1]) for count in (COUNTS if self._asked == "auto" else [self._asked])
         }
@@ -89,7 +79,7 @@ class Planner:
             return Plan(group.transport.executor.assume_microbatches(sorted(counts)), self._chunks)
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(group.device.type), model.model.recompute
         known = self._chosen.setdefault(
-            ((seq - 1).bit_length(), (batch - 1).bit_length(), *modes, model.lm_head.weight.dtype), []
+            ((seq - 1).bit_length(), (batch - 1).bit_length(), *modes, model.model.embed_tokens.weight.dtype), []
         )
         for pace, plan in known:
             if pace / _SAME_PACE <= max(votes) <= pace * _SAME_PACE:
@@ -101,21 +91,6 @@ class Planner:
         return known[-1][1]
 
 
-def _obstacles(model: "Llama") -> Iterator[str]:
-    """Microbatches use the layers' parameters, and do not call the layers."""
-    yield from (f"your parameter {name}" for name in own_parameters(model.model))
-    for name, module in list(model.named_modules())[1:]:
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-            yield f"the module hooks of {name}"
-        is_ours = type(module).__module__ in (f"{__package__}.llama", f"{__package__}.layers")
-        if (
-            "forward" in vars(module)
-            or module._compiled_call_impl
-            or not (is_ours or type(module) in (nn.ModuleList, nn.Identity))
-        ):
-            yield f"the replaced forward of {name}"
-
-
 def _fastest(model: "Llama", plans: list[Plan], seq: int, batch: int) -> Plan:
     """`plans` are in order, the simplest first."""
     group = model.stage.group
@@ -123,7 +98,7 @@ def _fastest(model: "Llama", plans: list[Plan], seq: int, batch: int) -> Plan:
         return plans[0]
     if group.transport.on_gpu and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("microbatches='auto' has to time this shape first: run a step before you capture one.")
-    with _unobserved(group):
+    with unobserved(group):
         twin = _first_blocks(model)
         tokens = torch.arange(seq * batch, device=group.device).remainder(twin.config.vocab).view(batch, seq)
         calls = {str(place): partial(_trial_step, twin, tokens, plan) for place, plan in enumerate(plans)}
@@ -147,31 +122,24 @@ def _shares(samples: dict[str, list[float]]) -> dict[str, float]:
 
 
 def _trial_step(twin: "Llama", tokens: Tensor, plan: Plan) -> None:
-    loss = twin._loss(tokens, tokens, plan)
+    loss = twin._run(tokens, tokens, plan)
     if loss.requires_grad:
         torch.autograd.grad(loss, [parameter for parameter in twin.parameters() if parameter.requires_grad])
 
 
 def _first_blocks(model: "Llama") -> "Llama":
-    """A short model with a tiny vocabulary. Its blocks have `model`'s weights, but not their hooks or gradients."""
+    """A short model with a tiny vocabulary. Its blocks have `model`'s weights, but no hook runs, and no gradient is kept."""
     config, originals = model.config, dict(model.named_parameters(remove_duplicate=False))
+    dtype = model.model.embed_tokens.weight.dtype
     short = replace(config, windows=config.windows[:_TRIAL_BLOCKS], vocab=16 * model.stage.group.size, pad_token=None)
     twin = type(model)(short, copy.copy(model.stage))
     twin.train(model.training).model.recompute = model.model.recompute
     for name, parameter in list(twin.named_parameters(remove_duplicate=False)):
-        like = originals[name]
-        values = like.detach() if ".layers." in name else builtin.whole_tensor(name, list(parameter.shape)).to(like)
-        path, _, kind = name.rpartition(".")
-        setattr(twin.get_submodule(path), kind, nn.Parameter(values, like.requires_grad))
+        values, path, _, kind = originals.get(name), *name.rpartition(".")
+        is_trained = values is None or values.requires_grad
+        if values is None or ".layers." not in name or is_dtensor(values):  # or an adapter, or FSDP, is in the way
+            values = builtin.whole_tensor(name, list(parameter.shape)).to(model.stage.group.device, dtype)
+        setattr(twin.get_submodule(path), kind, nn.Parameter(values.detach(), is_trained))
+    for module in twin.modules():
+        torch_internals.replace_call(module, module.forward)
     return twin
-
-
-@contextmanager
-def _unobserved(group: Group) -> Iterator[None]:
-    """The trial is no part of the caller's counts, nor of what a checkpoint around the call has to repeat."""
-    counters, group.monitor.counters = group.monitor.counters, []
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x):
-            yield
-    finally:
-        group.monitor.counters = counters

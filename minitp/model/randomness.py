@@ -18,7 +18,7 @@ _FORKED = 0x6D7470  # the high bits of a forked seed
 _states: dict[torch.device, tuple[Tensor, Tensor]] = {}  # the shared one, and the one that the fork began with
 
 
-def _generator(group: Group) -> torch.Generator | None:
+def generator_of(group: Group) -> torch.Generator | None:
     if group.size == 1 or not group.transport.has_values:
         return None
     if not group.transport.on_gpu:
@@ -29,7 +29,7 @@ def _generator(group: Group) -> torch.Generator | None:
 @eager
 def fork(group: Group) -> bool:
     """From here on each rank draws its own numbers. Returns whether that is new."""
-    if (generator := _generator(group)) is None or generator.initial_seed() >> 32 == _FORKED:
+    if (generator := generator_of(group)) is None or generator.initial_seed() >> 32 == _FORKED:
         return False
     shared = generator.get_state()
     generator.manual_seed(_FORKED << 32 | zlib.crc32(shared.numpy().data, group.rank))
@@ -40,7 +40,7 @@ def fork(group: Group) -> bool:
 @eager
 def join(group: Group) -> None:
     """All ranks draw alike again. If nothing was drawn meanwhile, it is as if there had been no fork."""
-    if (generator := _generator(group)) is not None and generator.initial_seed() >> 32 == _FORKED:
+    if (generator := generator_of(group)) is not None and generator.initial_seed() >> 32 == _FORKED:
         shared, began = _states[group.device]
         has_drawn = not torch.equal(generator.get_state(), began)
         generator.set_state(shared)

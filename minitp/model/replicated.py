@@ -1,107 +1,116 @@
-"""A user's own parameters are whole on every rank. Where they meet only this rank's tokens or heads, their gradients
-are partial, and have to be summed."""
+"""A user's own parameters are whole on every rank. Where one meets only this rank's tokens or heads, the gradient of
+that use is partial, and is summed. Its other uses, such as a penalty in the loss, and its hooks are left alone.
 
-import weakref
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+The uses are edges of autograd's graph. So after such a stretch of the forward pass, we walk the graph that it made.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import torch_internals
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..stages.autograd import first_order
+from .agreement import check_same_values, name_call
 
-_SUMS = ("SumGradientsBackward", "_SumSharedRowsBackward")  # what flows on from these is complete
-_DECLARED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class SumGradient:
-    """A hook. It gets each new gradient before that is added to `.grad`, so an accumulated one is not summed twice."""
-
-    group: Group
-    name: str
-
-    @first_order
-    def __call__(self, grad: Tensor) -> Tensor:
-        name_call(self.group, f"the sum of the gradient of {self.name}")
-        return self.group.all_reduce(grad)  # partial -> replicated
-
-
-def name_call(group: Group, what: str) -> None:
-    """Ranks whose paths have parted could otherwise pair two different tensors of one shape. This does not wait."""
-    group.control.announce(f"{what} (all ranks must take the same path, whatever their own tokens)", 0, lambda _: None)
-
-
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that are the user's. minitp's layers complete their gradients themselves."""
-    found: dict[str, nn.Parameter] = {}
-    if not getattr(module, "completes_gradients", False):
-        found |= module.named_parameters(recurse=False)
-        for path, child in module.named_children():
-            found |= {f"{path}.{name}": parameter for name, parameter in own_parameters(child).items()}
-    return found
-
-
-def sum_over_tokens(module: nn.Module, group: Group, label: str) -> None:
-    """Before every call, because a parameter may have been unfrozen or copied since, and a copy has no hooks."""
-    for name, parameter in own_parameters(module).items():
-        hooks = (parameter._backward_hooks or {}).values()
-        if parameter.requires_grad and not any(_sums(hook) for hook in hooks):
-            parameter.register_hook(SumGradient(group, f"{label}.{name}"))
-
-
-def declare_replicated(parameters: Iterable[Tensor]) -> None:
-    _DECLARED.update({id(parameter): parameter for parameter in parameters})
-
-
-def _sums(hook: object) -> bool:
-    """Ours, or one by which the user does the same."""
-    code = getattr(hook, "__code__", None)
-    names = (getattr(hook, "__name__", ""), *(code.co_names if code else ()))
-    return isinstance(hook, SumGradient) or "all_reduce" in names
+_SUM, CHECKPOINT, _SEEN = "SumGradientsBackward", "CheckpointFunctionBackward", "minitp"
+_COMPLETE = {_SUM, "_ToLocalBackward", "_StartSumsBackward"}  # what flows on from these needs no sum
+_WHOLE = {"SumPartialsBackward", "_ToWholeBackward"}  # their results are replicated
+_compared = WeakIdKeyDictionary()
 
 
 @eager
-def sum_over_heads(x: Tensor, group: Group, heads: int, find_split: Callable[[], Container[int]]) -> None:
-    """Under `megatron`, where `x` is a row layer's input. `heads` counts this rank's, and is 0 if that is not known.
+def sum_over_tokens(result: object, since: int, given: Sequence[Node], module: nn.Module, group: Group) -> None:
+    """`module` has made `result` on this rank's tokens, with the nodes from number `since`. `given` are its inputs."""
 
-    It walks autograd's graph back to the column layers. Whatever else leads into that stretch, such as the weight of a
-    norm that all heads share, is whole on every rank. So its gradient gets the sum that a column's input gets.
+    def is_inside(node: Any) -> bool:
+        is_new = not hasattr(node, "variable") and torch_internals.sequence_number(node) >= since
+        return is_new and node.name() not in _COMPLETE and node.name() not in _WHOLE
+
+    def needs_sum(node: Any) -> bool:
+        return not (node in given or is_inside(node) or _SEEN in node.metadata or _is_summed(node))
+
+    inside = filter(is_inside, upstream(nodes_of(result), lambda node: not is_inside(node)))
+    _sum_edges(inside, needs_sum, module, group)
+
+
+@eager
+def sum_over_heads(x: Tensor, group: Group) -> None:
+    """Under `megatron`, where `x` is a row layer's input. The stretch goes back to the column layers.
+
+    Whatever else leads into it, such as the weight of a norm that all heads share, is whole on every rank.
     """
     if x.grad_fn is None or group.size == 1:
         return
-    between = _upstream([x.grad_fn], lambda node: node.name() in (*_SUMS, "SumPartialsBackward"))
-    inputs = [before for node in between if node.name() == _SUMS[0] for before, _ in node.next_functions if before]
-    inner = [node for node in between if node.name() not in _SUMS and not hasattr(node, "variable")]
-    newest = max((node._sequence_nr() for node in inputs if not hasattr(node, "variable")), default=-1)
+    between = upstream([x.grad_fn], lambda node: node.name() in _COMPLETE or node.name() in _WHOLE)
+    inputs = [before for node in between if node.name() == _SUM for before, _ in node.next_functions if before]
+    inner = [node for node in between if node.name() not in _COMPLETE and not hasattr(node, "variable")]
+    number = torch_internals.sequence_number
+    newest = max((number(node) for node in inputs if not hasattr(node, "variable")), default=-1)
     # Only an older node can be a part of what the columns' input was made from, and there seldom is one.
-    whole = _upstream(inputs, lambda node: False) if any(node._sequence_nr() <= newest for node in inner) else {}
+    whole = upstream(inputs, lambda node: False) if any(number(node) <= newest for node in inner) else inputs
 
-    split = find_split() if any(hasattr(node, "variable") for node in between) else ()
-
-    def is_whole(node: Node) -> bool:
-        return node in whole or node.name() == "SumPartialsBackward"
+    def is_end(node: Node) -> bool:
+        return node in whole or node.name() in _WHOLE or node.name() in _COMPLETE or hasattr(node, "variable")
 
     def needs_sum(node: Any) -> bool:
-        if not hasattr(node, "variable"):
-            return node is not None and node.name() not in _SUMS and is_whole(node)
-        leaf = node.variable
-        is_complete = id(leaf) in split or any(map(_sums, (leaf._backward_hooks or {}).values()))
-        return is_whole(node) or (not is_complete and _is_replicated(leaf, group, x.shape[-1], heads))
+        if not is_end(node) or _is_summed(node):
+            return False
+        if not isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+            # A reentrant checkpoint makes leaves of its inputs, which may be this rank's heads.
+            return leaf is None or node in whole or torch_internals.current_backward_pass() < 0
+        if leaf not in _compared:
+            check_same_values([leaf], group, f"a parameter between a column and a row layer, {describe(leaf)}")
+            _compared[leaf] = True
+        return True
 
-    node: Any
-    for node in _upstream([x.grad_fn], lambda node: node.name() in _SUMS or is_whole(node)):
-        if node.name() not in _SUMS and not is_whole(node) and "minitp" not in node.metadata:
-            node.metadata["minitp"] = places = [i for i, (to, _) in enumerate(node.next_functions) if needs_sum(to)]
-            if places:
-                node.register_hook(_SumSome(group, places))
+    _sum_edges((node for node in upstream([x.grad_fn], is_end) if not is_end(node)), needs_sum, nn.Module(), group)
 
 
-def _upstream(start: list[Node], is_end: Callable[[Node], bool]) -> dict[Node, None]:
+def _is_summed(node: Any) -> bool:
+    """Whether the gradient that flows into `node` is completed there, or by the user."""
+    if hasattr(node, "variable"):
+        hooks = torch_internals.gradient_hooks(node.variable)
+        return any(getattr(hook, "__func__", None) is Group.all_reduce for hook in hooks)
+    return node.name() in _COMPLETE or _leads_to_sum(node)
+
+
+def _leads_to_sum(node: Any) -> bool:
+    """By way of operations that have no other input, such as views."""
+    while node.name() != _SUM:
+        if len(before := [each for each, _ in node.next_functions if each is not None]) != 1:
+            return False
+        (node,) = before
+    return True
+
+
+def has_been_summed(x: Tensor) -> bool:
+    return x.grad_fn is not None and _leads_to_sum(x.grad_fn)
+
+
+def parameters_before(inputs: object) -> list[Tensor]:
+    """Those that `inputs` have met on this rank's tokens, since the last stretch that was walked."""
+
+    def is_end(node: Node) -> bool:
+        return _SEEN in node.metadata or node.name() in ("_KeepOurTokensBackward", CHECKPOINT, *_COMPLETE)
+
+    leaves = (node for node in upstream(nodes_of(inputs), is_end) if not _is_summed(node))
+    return [node.variable for node in leaves if isinstance(getattr(node, "variable", None), nn.Parameter)]  # type: ignore[attr-defined]
+
+
+def nodes_of(tensors: object) -> list[Node]:
+    leaves = torch_internals.tree_leaves(tensors) if torch.is_grad_enabled() else ()
+    return [x.grad_fn or get_gradient_edge(x).node for x in leaves if isinstance(x, Tensor) and x.requires_grad]
+
+
+def upstream(start: list[Node], is_end: Callable[[Node], bool]) -> dict[Node, None]:
     found, waiting = dict[Node, None](), list(start)
     while waiting:
         if (node := waiting.pop()) not in found:
@@ -110,34 +119,30 @@ def _upstream(start: list[Node], is_end: Callable[[Node], bool]) -> dict[Node, N
     return found
 
 
-def _is_replicated(leaf: Tensor, group: Group, width: int, heads: int) -> bool:
-    """Or is it a shard that the user has cut by hand? Those have this rank's width, or its count of heads."""
-    if id(leaf) in _DECLARED:
-        return True
-    suspect = set() if heads == 1 else {width, heads}
-    what = "a parameter between a column and a row layer"
-    if not all(group.control.agree(what, int(bool(suspect & set(leaf.shape))))):
-        declare_replicated([leaf])
-        return True
-    if (
-        leaf._backward_hooks
-        or len(set(group.control.share(what, f"{leaf.shape} {leaf.detach().double().sum().item()}"))) > 1
-    ):
-        return False
-    raise ValueError(
-        f"{what}, {describe(leaf)}, could be whole on every rank or this rank's shard. If it is whole, call "
-        "minitp.split_sequence on the module that holds it. If it is a shard, mark it: register_hook(lambda g: g)."
-    )
+def _sum_edges(nodes: Iterable[Any], needs_sum: Callable[[Node], bool], module: nn.Module, group: Group) -> None:
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    for node in (node for node in nodes if _SEEN not in node.metadata):
+        edges = {place: to for place, (to, _) in enumerate(node.next_functions) if to is not None and needs_sum(to)}
+        node.metadata[_SEEN] = True
+        if edges:
+            named = {place: names.get(id(getattr(to, "variable", None)), "a tensor") for place, to in edges.items()}
+            node.register_hook(partial(_sum, group, named))
+        if node.name() == CHECKPOINT:  # a reentrant one makes its graph only in backward
+            node.run_function = partial(_run_again, node.run_function, module, group)
 
 
-@dataclass(frozen=True)
-class _SumSome:
-    group: Group
-    places: list[int]
+def _run_again(function: Callable[..., Any], module: nn.Module, group: Group, *args: Any) -> Any:
+    since = torch_internals.next_sequence_number()
+    given = nodes_of(args)
+    sum_over_tokens(result := function(*args), since, given, module, group)
+    return result
 
-    @first_order
-    def __call__(self, grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
-        return tuple(
-            self.group.all_reduce(grad) if place in self.places and grad is not None else grad
-            for place, grad in enumerate(grads)
-        )
+
+@first_order
+def _sum(group: Group, names: dict[int, str], grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    summed = list(grads)
+    for place, name in names.items():
+        if (grad := grads[place]) is not None:
+            name_call(group, f"the sum of the gradient of {name}")
+            summed[place] = group.all_reduce(grad)  # partial -> replicated
+    return tuple(summed)

@@ -11,11 +11,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..shards.tensor import whole
 from . import companions
 from .checkpoints import check_weights
 from .files import CONFIG, WEIGHTS
 from .llama import Llama
-from .unsplit import Shard, is_first_replica, over_replicas, shards
+from .unsplit import is_first_replica, named_parameters, over_replicas
 
 DRAFT = ".saving-"
 
@@ -28,15 +29,13 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Llama):
         raise TypeError(f"expected a model from minitp.load_model, not a {type(model).__name__}.")
-    if missing := sorted(check_weights(None, model.config).keys() - dict(model.named_parameters()).keys()):
+    if missing := sorted(check_weights(None, model.config).keys() - dict(named_parameters(model)).keys()):
         raise ValueError(
             f"the model no longer has {missing[0]}, so it would not load. Merge an adapter first, as PEFT's "
             "merge_and_unload does, or save minitp.full_state_dict(model)."
         )
-    if hasattr(model, "reshard"):  # after a forward pass, FSDP keeps the root's parameters gathered
-        model.reshard()  # type: ignore[operator]
     group, target = model.stage.group, Path(folder).expanduser()
-    weights, failure = collect(model, lambda shard: shard.parameter), None
+    weights, failure = collect(model, lambda parameter: parameter), None
     if group.rank == 0 and is_first_replica(model):
         try:
             with drafting(target) as draft:
@@ -48,13 +47,13 @@ def save_model(model: Llama, folder: str | os.PathLike[str]) -> None:
         raise OSError(f"rank 0 could not save the model to {os.fspath(folder)}{cause}") from failure
 
 
-def collect(model: Llama, pick: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
+def collect(model: Llama, pick: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     """One tensor for each parameter, split as that is -> all of them whole, in rank 0's CPU memory."""
     tensors, is_ours = {}, model.stage.group.rank == 0 and is_first_replica(model)
-    for shard in shards(model):
-        whole = shard.whole(pick(shard))
+    for name, parameter in named_parameters(model):
+        gathered = whole(pick(parameter).detach())
         if is_ours:
-            tensors[shard.name] = whole.cpu().contiguous()
+            tensors[name] = gathered.cpu().contiguous()
     return tensors
 
 

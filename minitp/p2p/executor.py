@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..ranks.control import Control
 from ..ranks.eager import eager
+from ..ranks.in_flight import watching
 from ..ranks.monitor import Monitor
 from ..ranks.sockets import LEASES
 from . import pairing
@@ -163,11 +164,12 @@ class Executor(ABC):
             self.begin(lease, name_of(schedule))
             with torch.no_grad(), EagerOperators(dev, self.refuse, partial(self.await_lease, lease)):
                 schedule(dev, *args, **kwargs)
+            inputs = dev.inputs() if lease else []
             program, tensors = dev.finish(name_of(schedule))
             asked = [f"dev.symmetric({list(b.shape)}, {b.dtype})" for b in program.buffers if b.offset is not None]
             call = f"p2p.{'start' if lease else 'run'}({program.name}) with {', '.join(asked) or 'no symmetric memory'}"
             self.compare(call, program, lease)
-            return self._submit(program, tensors, lease)
+            return watching(inputs, f"p2p.start({program.name})", partial(self._submit, program, tensors, lease))
         except BaseException:
             self.control.abort()
             raise

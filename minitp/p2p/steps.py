@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..ranks.errors import describe
 from ..ranks.sums import sum_partials
+from ..torch_internals import DisableAutocast
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class Call:
 
     def compute(self, out: Tensor, *inputs: Tensor) -> None:
         # The same on whichever thread it runs. Outside inference mode, a tensor that `fn` keeps is an ordinary one.
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        with torch.inference_mode(False), torch.no_grad(), DisableAutocast():
             result = self.fn(*inputs)
         if not isinstance(result, Tensor) or (result.shape, result.dtype) != (out.shape, out.dtype):
             found = describe(result) if isinstance(result, Tensor) else type(result).__name__

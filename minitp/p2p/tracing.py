@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ranks.errors import describe
+from ..torch_internals import TorchDispatchMode, disable_dispatch_modes, schema, tree_leaves, tree_map_only
 from . import steps, streams
 from .program import Buffer, Operand, Program, Source, Step
 from .streams import Device
@@ -76,6 +75,11 @@ class Tracer(Device):
         self.tensors.append(tensor)
         return tensor
 
+    def inputs(self) -> list[list[Tensor]]:
+        """For each storage that the steps only read, the views of it that they do."""
+        only_read = (uses for uses in self.uses.values() if not any(is_written for _, is_written, _ in uses))
+        return [[tensor for tensor, _, _ in uses] for uses in only_read]
+
     def finish(self, name: str) -> tuple[Program, list[Tensor]]:
         """A device and its streams refer to each other, so it must let go of the tensors itself."""
         parts = tuple(self._steps), tuple(self._asked_for)
@@ -110,7 +114,7 @@ def trace_shapes(
         return dev.add_slot(tensor if stride is None else tensor.new_empty_strided(shape, stride))
 
     dev = Tracer(rank, size, _META, lambda buffer: slot(buffer.shape, buffer.dtype), on_step)
-    with _disable_current_modes():  # the first call must look like any other to the checker, and to checkpointing
+    with disable_dispatch_modes():  # the first call must look like any other to the checker, and to checkpointing
         schedule(dev, *tree_map_only(Tensor, lambda x: slot(x.shape, x.dtype, x.stride()), args))
     return dev.finish(steps.name_of(schedule))[0]
 
@@ -157,7 +161,7 @@ _OVERWRITE |= {"index_put_", "index_copy_", "scatter_"}  # values pick the eleme
 def touched(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors whose values one of torch's operators reads, and those that it writes."""
     name, changed = func.overloadpacket.__name__, _changed_arguments(func)
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip((argument.name for argument in schema(func).arguments), args, strict=False)) | kwargs
     unread = [key for key in changed if key != "self" or name in _OVERWRITE]
     unread += ["self"] * (
         ("mm" in name and given.get("beta") == 0) or name.endswith("_like") or name.startswith("new_")
@@ -172,7 +176,7 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 @cache
 def _changed_arguments(func: Any) -> list[str]:
-    return [each.name for each in func._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+    return [each.name for each in schema(func).arguments if each.alias_info is not None and each.alias_info.is_write]
 
 
 def _enqueueing_line() -> Source:

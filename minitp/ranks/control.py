@@ -48,6 +48,8 @@ class Control:
         self.sockets = sockets  # None when the ranks are on several hosts
         self.in_step = True  # False once the ranks can no longer be sure that they are at the same call
         self.announced = 0  # so far
+        self.calls = 0  # so far, of any kind. The ranks count alike, so a count names a point of the program.
+        self.during = ""  # added to each call, such as which forward call it is the backward of
         self._open: deque[tuple[str, str, Callable[[tuple[str, ...]], object]]] = deque()  # announced, and not compared
         self._lock = threading.RLock()  # a GPU's watchdog compares too
         self.cause = ""  # of that, if an announcement showed it
@@ -63,6 +65,7 @@ class Control:
     def announce(self, call: str, word: int | str, check: Callable[[tuple[str, ...]], object]) -> None:
         """`agree` or `share` without the wait. When all have answered, `check` gets each rank's word, as a text."""
         with self._lock:
+            call += self.during
             if isinstance(word, str):
                 self._open.append((call, self._send(call, _pack(word)), lambda all_: check((*map(_unpack, all_),))))
             else:
@@ -97,12 +100,14 @@ class Control:
 
     def _exchange_words(self, call: str, word: str) -> tuple[str, ...]:
         with self._lock:
+            call += self.during
             self._send(call, word)
             while self._open:
                 self._compare_oldest()
             return self._receive(call, word)
 
     def _send(self, call: str, word: str) -> str:
+        self.calls += 1
         if self._exchange is not None:
             if not self.in_step:
                 raise self._out_of_step()

@@ -7,6 +7,7 @@ which are counted and paced on the way (`monitor`).
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from .control import Control, connect_control
 from .distributed import REDUCTIONS, Distributed
 from .eager import eager
 from .errors import describe
+from .in_flight import watching
 from .link import check_bandwidth
 from .monitor import Monitor, Traffic
 from .transport import Transport
@@ -121,7 +123,7 @@ class Group:
         """
         x, by = self.checked(x), by % self.size
         self.control.agree(f"shift({describe(x)}, by={by})")
-        return eager(self.transport.shift(x, by))
+        return eager(watching([[x]], "group.shift", partial(self.transport.shift, x, by)))
 
     @eager
     def all_gather_uneven(self, x: Tensor, dim: int) -> list[Tensor]:

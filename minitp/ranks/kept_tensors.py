@@ -4,7 +4,8 @@ import gc
 import sys
 
 from torch import Tensor
-from torch._subclasses import FakeTensor
+
+from ..torch_internals import FakeTensor
 
 # They cache meshes and graphs, and make them again when they need them.
 _CACHING = tuple(f"torch.{name}" for name in ("distributed", "fx", "_decomp", "_dynamo", "_functorch", "_inductor"))

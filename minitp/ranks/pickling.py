@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from ..torch_internals import OpNamespace, OpOverload, OpOverloadPacket
 from .user_code import own_modules
 
 _registry_lock = threading.Lock()  # cloudpickle has one list of the modules that travel whole
@@ -52,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):
             return importlib.import_module, (obj.__name__,)  # such as torch.backends, which cloudpickle refuses
         if obj is torch.ops or obj is torch.classes:  # modules whose every attribute is a new namespace
             return getattr, (torch, "ops" if obj is torch.ops else "classes")
-        if isinstance(obj, torch._ops._OpNamespace | torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        if isinstance(obj, OpNamespace | OpOverloadPacket | OpOverload):
             return _operator, (obj.name if isinstance(obj, ModuleType) else str(obj),)
         if isinstance(obj, CodeType):  # cloudpickle would blank the file name, and tracebacks would lose their lines
             return marshal.loads, (marshal.dumps(obj),)
@@ -60,6 +61,8 @@ class _Pickler(cloudpickle.Pickler):
             # A GPU tensor would start CUDA in the notebook's process, and a view would carry its whole storage.
             copy = obj.detach().to("cpu", copy=True).requires_grad_(obj.requires_grad)
             return copy.__reduce_ex__(self.proto)
+        if hasattr(obj, "to_local") and isinstance(obj, Tensor) and obj.is_cuda:
+            return obj.detach().cpu().__reduce_ex__(self.proto)
         return super().reducer_override(obj)
 
 

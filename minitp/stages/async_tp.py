@@ -18,6 +18,7 @@ from ..p2p.transport import over_symmetric_memory
 from ..ranks import Group
 from ..ranks.errors import described
 from ..ranks.sums import is_half
+from ..torch_internals import count_dispatch_modes
 from . import operators
 from .fused import Arrival, FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
 
@@ -50,7 +51,7 @@ class Async(FusedStage):
 
     def _has_to_be_an_operator(self) -> bool:
         """A selective checkpoint can save only what passes through torch's dispatcher."""
-        if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_compiling() or not count_dispatch_modes():
             return False
         return type(self) is Async and self.group.transport.has_values and operators.is_checkpointing_selectively()
 

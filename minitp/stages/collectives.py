@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..ranks import Group
-from .autograd import first_order
+from .autograd import first_order, numbered
 
 __all__ = ["GatherFeatures", "GatherTokens", "ScatterTokens", "SumGradients", "SumPartials"]
 
 
+@numbered
 class SumGradients(torch.autograd.Function):
     """Megatron's f. Forward: every rank has x already. Backward: each used it differently, so add their gradients."""
 
@@ -25,6 +26,7 @@ class SumGradients(torch.autograd.Function):
         return ctx.group.all_reduce(grad), None  # partial -> replicated
 
 
+@numbered
 class SumPartials(torch.autograd.Function):
     """Megatron's g. Forward: add the ranks' partial results. Backward: the sum's gradient is each part's too."""
 
@@ -38,6 +40,7 @@ class SumPartials(torch.autograd.Function):
         return grad, None
 
 
+@numbered
 class GatherFeatures(torch.autograd.Function):
     """Forward: join the ranks' columns, however many each has. Backward: all ranks go on alike, so keep our own."""
 
@@ -53,6 +56,7 @@ class GatherFeatures(torch.autograd.Function):
         return grad.split(ctx.widths, dim=-1)[ctx.rank], None
 
 
+@numbered
 class GatherTokens(torch.autograd.Function):
     """Forward: all-gather. Backward: every rank used every token differently, so reduce-scatter."""
 
@@ -67,6 +71,7 @@ class GatherTokens(torch.autograd.Function):
         return ctx.group.reduce_scatter(grad), None
 
 
+@numbered
 class ScatterTokens(torch.autograd.Function):
     """Forward: reduce-scatter. Backward: every rank contributed to every token, so all-gather."""
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .. import torch_internals
 from ..ranks.eager import eager
 from ..ranks.sums import sum_partials
-from .autograd import autocast, first_order
+from .autograd import autocast, first_order, numbered
 from .stage import Stage
 
 __all__ = ["FusedStage"]
@@ -88,6 +88,7 @@ class FusedStage(Stage):
         return gathered, ys
 
 
+@numbered
 class _GatherMatmul(torch.autograd.Function):
     """Forward:   Y_i = all_gather(X) @ W_i
     Backward:  dX = reduce_scatter(sum of dY_i @ W_i^T),  dW_i = all_gather(X)^T @ dY_i
@@ -122,6 +123,7 @@ class _GatherMatmul(torch.autograd.Function):
         return None, grad_shard, *grad_weights
 
 
+@numbered
 class _MatmulScatter(torch.autograd.Function):
     """Forward:   Y = reduce_scatter(X @ W)
     Backward:  dX = all_gather(dY) @ W^T,  dW = X^T @ all_gather(dY)
@@ -148,8 +150,8 @@ def _is_plain(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
             return False
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return not (is_transformed or torch._C._is_any_autocast_enabled())
+    is_transformed = torch_internals.are_transforms_active() or torch_internals.is_forward_ad_active()
+    return not (is_transformed or torch_internals.is_any_autocast_enabled())
 
 
 def multiply_all(products: list[Product]) -> None:

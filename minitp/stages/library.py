@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ..ranks import Group, init, registry
+from ..torch_internals import resolve_process_group
 from .async_tp import Async
 from .autograd import first_order
 from .fused import FusedStage
@@ -20,12 +20,12 @@ from .ops import best_stage
 def find_group(name: Any) -> Group:
     if name in registry.BY_NAME:
         return registry.BY_NAME[name]
-    process_group = _resolve_process_group(name)
+    process_group = resolve_process_group(name)
     return registry.current(process_group) or init(process_group)
 
 
 def _size(name: Any) -> int:
-    return registry.BY_NAME[name].size if name in registry.BY_NAME else _resolve_process_group(name).size()
+    return registry.BY_NAME[name].size if name in registry.BY_NAME else resolve_process_group(name).size()
 
 
 def _stage(name: str, chunks: int | None) -> FusedStage:

@@ -1,6 +1,6 @@
 """Overlap across ops: while one microbatch's activations travel, another's are multiplied.
 
-A microbatch's forward pass is a generator that yields wherever another may take a turn. A transfer is two autograd
+Each microbatch runs the model's own forward, and pauses after it has started a transfer. A transfer is two autograd
 nodes, a start and a wait, with the others' work between them. Autograd runs nodes in the reverse order of their making,
 so backward overlaps too: the wait's backward starts the gradient's transfer, and the start's backward waits for it.
 
@@ -10,21 +10,21 @@ otherwise leave the processor idle.
 After Domino (Wang et al., 2024) and Transformer Engine's `delay_wgrad_compute`.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .autograd import autocast, first_order
+from .. import torch_internals
+from ..ranks import turns
+from .autograd import autocast, first_order, numbered
 from .fused import Arrival, FusedStage, sum_of_products
+from .stage import Stage
 
-T = TypeVar("T")
-Turns = Generator[None, None, T]  # work that pauses at each `yield`, and ends with a T
 Collective = Callable[[Tensor], Arrival]
 WEIGHT_GRADIENTS = "weight gradients"  # its lane in a timeline
 
@@ -37,11 +37,18 @@ class WeightGradient(NamedTuple):
     x: Arrival
 
 
+def scheduler_of(stage: Stage) -> "Scheduler | None":
+    """If the caller is one of `stage`'s microbatches, and may pause here."""
+    scheduler = turns.owner()
+    return scheduler if scheduler is not None and scheduler.stage is stage else None
+
+
 class Scheduler:
     """For one forward pass and its backward. Every rank makes the same calls, and so switches at the same places."""
 
     def __init__(self, stage: FusedStage) -> None:
-        self.stage, self.monitor = stage, stage.group.monitor
+        self.stage, self.group, self.monitor = stage, stage.group, stage.group.monitor
+        self.prepared: dict[object, tuple[Tensor, Tensor]] = {}  # a parameter, and what this step uses in its place
         self.queue: list[WeightGradient] = []
         self.totals: dict[Node, Tensor] = {}  # each weight's gradient so far
         # A host that runs ahead of its GPU cannot see which wait will be exposed. So the clock counts the FLOPs of the
@@ -50,46 +57,35 @@ class Scheduler:
         self._bytes = 0
         self._backward_pass = -1
 
-    def interleave(self, microbatches: list[Turns[T]]) -> list[T]:
-        """Each takes a turn in every round, and begins one round after the one before it.
+    def column(self, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        """A scatter and the next gather have only a norm between them. The pause gives each some work to hide behind."""
+        shard = autocast(x)
+        gathered = self.travel(shard, self.stage.start_gather, self.stage.start_scatter)  # [seq, batch, K]
+        ys = self.linear(gathered, weights, shard.detach() if self.stage.regather else None)
+        turns.pause()
+        return ys
 
-        In step, they would all compute and then all wait.
-        """
-        results: dict[int, T] = {}
-        begun = 0
-        while len(results) < len(microbatches):
-            begun += 1
-            for index, microbatch in enumerate(microbatches[:begun]):
-                if index not in results:
-                    self.monitor.switch_lane(f"microbatch {index}")
-                    try:
-                        next(microbatch)
-                    except StopIteration as end:
-                        results[index] = end.value
-        self.monitor.switch_lane(None)
-        return [results[index] for index in range(len(microbatches))]
+    def row(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.scatter(*self.linear(autocast(x), [weight], None))
 
-    def gather(self, shard: Tensor) -> Turns[Tensor]:
-        """[seq/tp, ...] -> [seq, ...]"""
-        return self._travel(shard, self.stage.start_gather, self.stage.start_scatter)
-
-    def scatter(self, partial: Tensor) -> Turns[Tensor]:
+    def scatter(self, partial: Tensor) -> Tensor:
         """[seq, ...] partial -> [seq/tp, ...]"""
-        return self._travel(partial, self.stage.start_scatter, self.stage.start_gather)
+        return self.travel(partial, self.stage.start_scatter, self.stage.start_gather)
 
     def defer(self, weight: Tensor) -> Tensor:
-        """A weight for `linear`. When backward has come back to this call, the weight's gradient is due."""
+        """[N, K] -> [K, N], for `linear`. When backward has come back to this call, the weight's gradient is due."""
         return _Deferred.apply(self, autocast(weight))
 
-    def linear(self, x: Tensor, weights: list[Tensor], shard: Tensor | None = None) -> tuple[Tensor, ...]:
-        """x @ weight^T for each weight. Given the `shard` that x was gathered from, it keeps only that for backward."""
-        return _Linear.apply(self, autocast(x), None if shard is None else shard.detach(), *weights)
+    def linear(self, x: Tensor, weights: list[Tensor], shard: Tensor | None) -> list[Tensor]:
+        """x @ each weight. Given the `shard` that x was gathered from, it keeps only that for backward."""
+        deferred = [weight if hasattr(weight.grad_fn, "is_deferred") else self.defer(weight.T) for weight in weights]
+        return list(_Linear.apply(self, x, shard, *deferred))
 
-    def _travel(self, x: Tensor, forward: Collective, backward: Collective) -> Turns[Tensor]:
+    def travel(self, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
         transfer = Transfer(self, forward, backward, self.monitor.lane)
         ticket = _Start.apply(transfer, x)
-        yield  # the others compute while it travels
-        return _Wait.apply(transfer, ticket)
+        turns.pause()  # the others compute while it travels
+        return _Wait.apply(self, transfer, ticket)
 
     def start(self, collective: Collective, x: Tensor) -> Arrival:
         """Returns what waits for the result, and first fills the time until then with weight gradients."""
@@ -117,9 +113,9 @@ class Scheduler:
 
     def enter_backward(self, lane: str | None) -> None:
         if not self._flops_per_byte:  # backward has twice forward's matmuls. A third of those are kept for its end.
-            self._flops_per_byte = 1.3 * self.clock / self._bytes
-        if self._backward_pass != torch._C._current_graph_task_id():  # an earlier one may have raised halfway
-            self._backward_pass, self.queue, self.totals = torch._C._current_graph_task_id(), [], {}
+            self._flops_per_byte = 1.3 * self.clock / max(self._bytes, 1)
+        if self._backward_pass != (current := torch_internals.current_backward_pass()):  # the last may have raised
+            self._backward_pass, self.queue, self.totals = current, [], {}
         self.monitor.switch_lane(lane)
 
 
@@ -155,26 +151,27 @@ class _Start(torch.autograd.Function):
         return None, grad
 
 
+@numbered
 class _Wait(torch.autograd.Function):
     """Forward: wait for the transfer. Backward: start the gradient's."""
 
     @staticmethod
-    def forward(ctx: Any, transfer: Transfer, ticket: Tensor) -> Tensor:
+    def forward(ctx: Any, scheduler: Scheduler, transfer: Transfer, ticket: Tensor) -> Tensor:
         ctx.transfer = transfer
         return transfer.finish()
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         transfer = ctx.transfer
         transfer.scheduler.enter_backward(transfer.lane)
         transfer.arrival = transfer.scheduler.start(transfer.backward, grad)
-        return None, None
+        return None, None, None
 
 
 class _Linear(torch.autograd.Function):
-    """Forward:   Y_i = X @ W_i^T
-    Backward:  dX = the sum of dY_i @ W_i, now;  dW_i = dY_i^T @ X, queued
+    """Forward:   Y_i = X @ W_i
+    Backward:  dX = the sum of dY_i @ W_i^T, now;  dW_i = X^T @ dY_i, queued
     """
 
     @staticmethod
@@ -182,8 +179,8 @@ class _Linear(torch.autograd.Function):
         ctx.scheduler, ctx.lane, ctx.regathers = scheduler, scheduler.monitor.lane, shard is not None
         ctx.deferred = [weight.grad_fn for weight in weights]
         ctx.save_for_backward((x if shard is None else shard) if any(ctx.deferred) else None, *weights)
-        scheduler.clock += 2 * x.numel() * sum(len(weight) for weight in weights)
-        return tuple(F.linear(x, weight) for weight in weights)
+        scheduler.clock += 2 * x.numel() * sum(weight.shape[1] for weight in weights)
+        return tuple(x @ weight for weight in weights)
 
     @staticmethod
     @first_order
@@ -193,31 +190,31 @@ class _Linear(torch.autograd.Function):
         wanted = [
             (node, grad_y)
             for node, grad_y in zip(ctx.deferred, grad_ys, strict=True)
-            if node is not None and torch._C._will_engine_execute_node(node)
+            if node is not None and torch_internals.will_backward_reach(node)
         ]
         if wanted:
             x = cache(scheduler.stage.start_gather(kept)) if ctx.regathers else kept.detach
             scheduler.queue += [WeightGradient(node, grad_y, x) for node, grad_y in wanted]
-        grad_x = sum_of_products(list(grad_ys), weights) if ctx.needs_input_grad[1] else None
-        scheduler.clock += 2 * sum(grad_y.numel() for grad_y in grad_ys) * weights[0].shape[1]
+        grad_x = sum_of_products(list(grad_ys), [w.T for w in weights]) if ctx.needs_input_grad[1] else None
+        scheduler.clock += 2 * sum(grad_y.numel() for grad_y in grad_ys) * len(weights[0])
         return None, grad_x, None, *[None] * len(weights)
 
 
 class _Deferred(torch.autograd.Function):
-    """Forward: nothing. Backward: do what is still queued for this weight, and hand over its whole gradient."""
+    """Forward: transpose. Backward: do what is still queued for this weight, and hand over its whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, scheduler: Scheduler, weight: Tensor) -> Tensor:
-        ctx.scheduler = scheduler
+        ctx.scheduler, ctx.is_deferred = scheduler, True
         ctx.set_materialize_grads(False)
-        return weight.view_as(weight)
+        return weight.T
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, nothing: None) -> tuple[None, Tensor]:
+    def backward(ctx: Any, nothing: None) -> tuple[None, Tensor | None]:
         scheduler = ctx.scheduler
         due = [work for work in scheduler.queue if work.weight is ctx]
         scheduler.queue = [work for work in scheduler.queue if work.weight is not ctx]
         for work in due:
             scheduler.compute(work)
-        return None, scheduler.totals.pop(ctx)
+        return None, scheduler.totals.pop(ctx, None)

@@ -2,16 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from ..ranks import Group
+from ..torch_internals import CachedMode, CachingMode, dispatch_modes
 from .autograd import autocast
 
 
 def is_checkpointing_selectively() -> bool:
-    kinds = _CachingTorchDispatchMode, _CachedTorchDispatchMode
-    return any(isinstance(mode, kinds) for mode in _get_current_dispatch_mode_stack())
+    kinds = CachingMode, CachedMode
+    return any(isinstance(mode, kinds) for mode in dispatch_modes())
 
 
 def column(x: Tensor, weights: list[Tensor], group: Group, chunks: int | None) -> list[Tensor]:

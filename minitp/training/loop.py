@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from ..model import clip_grad_norm_
-from ..model.checkpoints import model_from, open_tensors, read_shard
+from ..model.checkpoints import model_from, open_tensors, read_like
 from ..model.llama import Llama
 from ..model.saving import collect
-from ..model.state import laid_out_like
-from ..model.unsplit import shards
 from ..profiling.trace import kind_of_number, label_of
 from ..ranks import Group
 from ..ranks.devices import describe_hardware
@@ -101,7 +99,7 @@ def _step(model: Llama, optimiser: torch.optim.AdamW, job: Job, step: int, repli
         parameters["lr"] = job.recipe.rate(step)
     if model.config.attention_dropout:  # the masks follow from the step, so that a resumed run draws the same ones
         torch.manual_seed(hash((job.recipe.seed, step, replicas.index)) % 2**32)
-    loss = model.train().loss(*map(replicas.own_rows, job.batches.training(step)))
+    loss = model.train()(*map(replicas.own_rows, job.batches.training(step)))
     loss.backward()
     if job.recipe.clip:
         clip_grad_norm_(model, job.recipe.clip)
@@ -113,7 +111,7 @@ def _step(model: Llama, optimiser: torch.optim.AdamW, job: Job, step: int, repli
 @torch.no_grad()
 def _validate(model: Llama, job: Job) -> float:
     batches, model = job.batches.validation(), model.eval()
-    total = sum(len(tokens) * model.loss(tokens, labels).item() for tokens, labels in batches)
+    total = sum(len(tokens) * model(tokens, labels).item() for tokens, labels in batches)
     return total / sum(len(tokens) for tokens, _ in batches)
 
 
@@ -139,10 +137,10 @@ def _save(
     """The moments are split like their parameters. Stored whole, they suit any stage and rank count."""
 
     def whole(moment: str) -> dict[str, torch.Tensor]:
-        tensors = collect(model, lambda shard: optimiser.state[shard.parameter][moment])
+        tensors = collect(model, lambda parameter: optimiser.state[parameter][moment])
         return {f"{moment}.{name}": tensor for name, tensor in tensors.items()}
 
-    weights = collect(model, lambda shard: shard.parameter)
+    weights = collect(model, lambda parameter: parameter)
     moments = {name: tensor for moment in MOMENTS for name, tensor in whole(moment).items()}
     with together(group, f"the saving of step {history.step}"):
         try:
@@ -156,12 +154,12 @@ def _save(
 
 def _restore(optimiser: torch.optim.AdamW, model: Llama, job: Job) -> None:
     with open_tensors(job.folder.state(job.history.step)) as file:
-        for shard in shards(model):
-            state = optimiser.state[shard.parameter]
+        for name, parameter in model.named_parameters():
+            state = optimiser.state[parameter]
             state["step"] = torch.tensor(float(job.history.step))
             for moment in MOMENTS:
-                own = read_shard(file.get_slice(f"{moment}.{shard.name}"), shard)
-                state[moment] = laid_out_like(shard.parameter, own)
+                stored = file.get_slice(f"{moment}.{name}")
+                state[moment] = read_like(stored, parameter, parameter.device, parameter.dtype)
 
 
 def _what_is_kept(saved: int) -> str:

@@ -8,12 +8,12 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+from minitp.model.interleaved import cut
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import minitp
 from minitp.model import step_parameters
-from minitp.model.interleaved import cut
 from minitp.stages.async_tp import Async
 from tests.model.common import batch, small_builtin
 from tests.model.test_llama import EXACT, outcome

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from itertools import islice
 from types import FrameType
 
-import torch
 from torch import Tensor
 
 from ...p2p.program import Program, Source
 from ...p2p.streams import Symmetric
 from ...p2p.tracing import Tracer
 from ...p2p.views import View, view_of
+from ...torch_internals import has_storage
 from .steps import Access, Buffer, Name, is_plumbing
 
 IN_SCHEDULE, IN_USE, SEEN = range(3)  # where a name was found: the first is the best
@@ -111,4 +111,4 @@ def _variables(frame: FrameType) -> Variables:
 
 
 def _has_bytes(x: Tensor) -> bool:
-    return type(x).__name__ in ("Tensor", "Parameter") and torch._C._has_storage(x) and x.numel() > 0
+    return type(x).__name__ in ("Tensor", "Parameter") and has_storage(x) and x.numel() > 0

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from ...p2p.tracing import tensors_in, touched
+from ...shards import Shard
+from ...torch_internals import TorchDispatchMode, schema, tree_map_only
 from .log import StepLog
 from .steps import PICKING
 
@@ -32,6 +32,8 @@ class RecordOperators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if any(issubclass(kind, Shard) for kind in types):
+            return NotImplemented  # it comes back as operators on this rank's part
         if name == "lift_fresh":  # from torch.tensor([...])
             return on_meta(args[0])
         if _touches_no_data(func):
@@ -60,6 +62,8 @@ def on_meta(value: Any) -> Any:
     storages: dict[object, Tensor] = {}
 
     def twin(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Shard):
+            return Shard(twin(tensor.local), tensor.sharding).requires_grad_(tensor.requires_grad)
         storage = tensor.untyped_storage()
         raw = storages.setdefault(
             storage, torch.empty(-(-storage.nbytes() // 16) * 16, dtype=torch.uint8, device="meta")
@@ -89,7 +93,7 @@ def _result_of(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             shape[args[1] if len(args) > 1 else 0] *= len(tensors)
         return torch.empty(shape, dtype=tensors[0].dtype, device="meta")
 
-    if any(argument.name == "device" for argument in func._schema.arguments):
+    if any(argument.name == "device" for argument in schema(func).arguments):
         kwargs = kwargs | {"device": torch.device("meta")}
     if not all(tensor.is_meta for tensor in tensors_in((args, kwargs))):
         args, kwargs = tree_map_only(Tensor, lambda x: x if x.is_meta else on_meta(x.detach()), (args, kwargs))
@@ -114,4 +118,4 @@ def _touches_no_data(func: Any) -> bool:
 
 @cache
 def _returns_one(func: Any) -> bool:
-    return len(func._schema.returns) == 1
+    return len(schema(func).returns) == 1

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ...p2p.chunks import Costs
 from ...p2p.program import Source
@@ -19,6 +18,7 @@ from ...ranks import Group, RankError
 from ...ranks.control import Control
 from ...ranks.monitor import Monitor, Traffic
 from ...ranks.tracebacks import shown_briefly
+from ...torch_internals import tree_leaves
 from .executor import RecordingExecutor
 from .log import MOST_STEPS, StepLog
 from .names import Namer

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...model.interleaved import cut
-from ...ranks import Group
+from ...model.microbatches import cut
+from ...ranks import Group, turns
 from ...stages.async_tp import Async
 from ...stages.fused import FusedStage
-from ...stages.microbatches import Scheduler, Turns
+from ...stages.microbatches import Scheduler
 from .job import Cost, Job, Part
 from .stage_model import ATTENTION_BACKWARD, StageModel, simulate_cost
 
@@ -67,30 +67,23 @@ class MicrobatchModel(StageModel):
             leaves.extend(made)
             return [*map(scheduler.defer, made)]
 
-        def microbatch(x: Tensor, attention_share: float) -> Turns[Tensor]:
+        def microbatch(x: Tensor, attention_share: float) -> Tensor:
             share = len(x) * (1 if has_ends else group.size) / self._tokens
 
             def work(name: str, *xs: Tensor, attention: float = 0.0) -> Tensor:
                 seconds = share * passes[name] + attention, 2 * share * passes[name] + ATTENTION_BACKWARD * attention
                 return _Work.apply([round(1e9 * self.job.machine.memory_gb_per_s * each) for each in seconds], *xs)
 
-            def columns(x: Tensor, matrices: list[Tensor]) -> Turns[tuple[Tensor, ...]]:
-                shard = work("norm", x)
-                return scheduler.linear(
-                    (yield from scheduler.gather(shard)), matrices, shard if stage.regather else None
-                )
-
-            x = (yield from scheduler.scatter(work("lookup", x))) if has_ends else x
+            x = scheduler.scatter(work("lookup", x)) if has_ends else x
             for layer in range(layers):
                 q, k, v, o, gate, up, down = weights(layer)
                 attend = partial(work, "rope", attention=attention_share * self._attention().gpu)
                 for first, mix, last in (([q, k, v], attend, o), ([gate, up], partial(work, "swiglu"), down)):
-                    ys = yield from columns(x, first)
-                    yield
-                    x = yield from scheduler.scatter(*scheduler.linear(mix(*ys), [last]))
-            return work("loss", *(yield from columns(x, weights(layers)))) if has_ends else x
+                    x = scheduler.row(mix(*scheduler.column(work("norm", x), first)), last)
+            return work("loss", *scheduler.column(work("norm", x), weights(layers))) if has_ends else x
 
-        outs = scheduler.interleave([*map(microbatch, leaves.copy(), self._attention_shares)])
+        microbatches = [partial(microbatch, *each) for each in zip(leaves, self._attention_shares, strict=True)]
+        outs = turns.interleave(scheduler, group.monitor, microbatches)
         return backward and torch.autograd.grad(outs, leaves, [torch.empty_like(out) for out in outs])
 
 

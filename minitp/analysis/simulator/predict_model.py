@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from ...model.interleaved import cut
+from ...model.microbatches import cut
 from ...model.planning import COUNTS, Microbatches, check_microbatches
 from ...stages import BY_NAME
 from ...stages.async_tp import Async

@@ -17,7 +17,18 @@ from .credit import ungraded
 from .exercise import Exercise
 
 _PACKAGE = Path(__file__).parents[2]
-_NEEDED = ("torch", "cloudpickle", "einops", "huggingface_hub", "numpy", "rich", "safetensors", "tokenizers", "typer")
+_NEEDED = (
+    "torch",
+    "cloudpickle",
+    "einops",
+    "greenlet",
+    "huggingface_hub",
+    "numpy",
+    "rich",
+    "safetensors",
+    "tokenizers",
+    "typer",
+)
 INSTALLER = "py-rattler==0.30.0"
 _NOT_FINISHED = "The grader did not finish. A submitted file may have ended it, or the container has too little memory."
 NOT_LISTED = "This assignment has a variant for each student, and its list lacks your email address. Tell your teacher."

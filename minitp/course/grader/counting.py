@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
 from ...ranks import Group
 from ...ranks.errors import describe
+from ...torch_internals import tree_leaves
 from .exercise import Mistake
 
 _TORCH = os.path.join(Path(torch.__file__).parent, "")

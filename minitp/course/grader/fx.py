@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
+from ...torch_internals import functional_collectives
 from . import differences
 from .exercise import Mistake
 
-aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
+aten, _collectives = torch.ops.aten, functional_collectives
 GATHER, SCATTER = _collectives.all_gather_into_tensor.default, _collectives.reduce_scatter_tensor.default
 WAIT = _collectives.wait_tensor.default
 SIZE, GROUP = 3, "7"  # of the ranks that `run` plays

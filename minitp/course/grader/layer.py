@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ...ranks import Traffic
 from ...ranks.errors import describe
+from ...torch_internals import tree_leaves
 from .exercise import Mistake
 from .trial import Trial
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ... import analysis
 from ...analysis.checker.findings import Finding
@@ -17,6 +16,7 @@ from ...analysis.recorder.record import Call, record
 from ...analysis.recorder.steps import Record, Step
 from ...analysis.simulator.simulation import IdealSimulation
 from ...ranks import Group
+from ...torch_internals import disable_dispatch_modes
 from .counting import refused
 from .exercise import Mistake
 
@@ -40,7 +40,7 @@ _SECONDS = 0.01  # what all the matmuls take on the ideal machine; any time woul
 
 def given(*shape: int) -> Tensor:
     """An input, made out of the recorder's sight so that it adds no step to the learner's."""
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         return torch.empty(shape, dtype=torch.float64, device="meta")
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...figures.diagrams import draw_schedule
+from ...torch_internals import TorchDispatchMode
 from .turn import Mistake
 
 if TYPE_CHECKING:

@@ -15,13 +15,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...ranks.errors import timed_out
 from ...ranks.link import sleep_until
 from ...ranks.monitor import Monitor
 from ...ranks.sockets import Signals
+from ...torch_internals import InferenceMode
 from .. import steps
 from ..executor import bind
 from ..program import Operand, Program
@@ -88,7 +88,7 @@ def plan(program: Program, peers: list[int], closes: bool) -> Plan:
 
 
 def compute(op: steps.Computation, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
-    with torch._C._InferenceMode(True):  # what torch.inference_mode wraps, without its Python
+    with InferenceMode(True):  # what torch.inference_mode wraps, without its Python
         op.compute(*bind(operands, tensors))
 
 

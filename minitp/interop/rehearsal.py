@@ -1,0 +1,151 @@
+"""Run a user's modules, split or unsharded, so that nothing is left of it: no hook runs, and no state changes."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from .. import torch_internals
+from ..model import lora, randomness
+from ..model.agreement import FirstBackward
+from ..ranks import Group
+from ..shards import Shard
+from ..shards.tensor import is_dtensor, whole
+from .comparison import Run, floats_in
+from .from_linear import ColumnLinear, _FromLinear
+
+_DROPOUT_RATES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}  # the place of `dropout_p`
+
+
+@dataclass
+class Ours:
+    """A forward hook that is a part of the split computation, and so runs in a rehearsal too."""
+
+    hook: Callable[..., Any]
+    is_after: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        return self.hook(*args)
+
+
+class _Whole(Shard):
+    """A parameter of the unsharded side. It is gathered where it is used."""
+
+    def to_local(self) -> Tensor:
+        return self.full_tensor()
+
+
+@contextmanager
+def rehearsing(
+    modules: dict[str, nn.Module], is_split: bool, cast: Callable[..., Tensor], group: Group
+) -> Iterator[Run]:
+    """Meanwhile each module works on a copy of its attributes. The Run gets their outputs and gradients."""
+    run, leaves, copies = Run([], {}, {}), dict[str, Tensor](), dict[int, Any]()
+    originals = {name: vars(module) for name, module in modules.items()}
+    for layer in modules.values():
+        if isinstance(layer, ColumnLinear) and not is_split:
+            copies[id(layer.parts)] = layer.whole_parts  # wherever the user has kept this list
+
+    def duplicate(name: str, value: Any) -> Any:
+        if id(value) not in copies and isinstance(value, nn.Parameter):
+            copies[id(value)] = leaves[name] = _leaf(value, is_split, cast)
+        elif id(value) not in copies and isinstance(value, Tensor):
+            copies[id(value)] = cast(value.detach()).clone()
+        return copies.get(id(value), copy.copy(value) if isinstance(value, list | dict | set) else value)
+
+    generators = {torch.default_generator, randomness.generator_of(group) or torch.default_generator}
+    states = [each.get_state() for each in generators], random.getstate(), numpy.random.get_state()
+    try:
+        for name, module in modules.items():
+            module.__dict__ = {key: duplicate(key, value) for key, value in originals[name].items()}
+            for table in torch_internals.tensor_tables(module):
+                table.update({key: duplicate(f"{name}.{key}", value) for key, value in table.items()})
+            _prepare(module, is_split)
+            torch_internals.replace_call(module, partial(_call, name, module, is_split, run))
+        with _NoRandomness(generators):
+            yield run
+        run.gradients |= {name: leaf.grad for name, leaf in leaves.items()}
+    finally:
+        for name, module in modules.items():
+            module.__dict__ = originals[name]
+        randomness.join(group)
+        for generator, state in zip(generators, states[0], strict=True):
+            generator.set_state(state)
+        random.setstate(states[1])
+        numpy.random.set_state(states[2])
+
+
+def _leaf(parameter: Tensor, is_split: bool, cast: Callable[..., Tensor]) -> Tensor:
+    """Frozen parameters get gradients too, since they may be trained later. What FSDP has cut is gathered."""
+    values = whole(parameter.local if isinstance(parameter, Shard) else parameter).detach()
+    values = cast(values, is_dtensor(parameter))
+    leaf = nn.Parameter(
+        Shard(values, parameter.sharding) if isinstance(parameter, Shard) else values, values.is_floating_point()
+    )
+    if isinstance(leaf, Shard) and not is_split:
+        leaf.__class__ = _Whole
+    return leaf
+
+
+def _prepare(module: Any, is_split: bool) -> None:
+    if isinstance(module, _FromLinear):
+        module._originals, module._first_backward = {}, FirstBackward()
+        if not is_split:  # under a checkpoint, so that only one layer's whole weight exists at a time
+            module.forward = partial(checkpoint, _linear, module, use_reentrant=False, preserve_rng_state=False)
+    elif lora.is_lora(module) and not is_split:
+        vars(module).pop("forward", None)
+    elif (inner := torch_internals.uncompiled(module)) is not module:
+        vars(module)["forward"] = inner
+
+
+def _linear(layer: _FromLinear, x: Tensor) -> Tensor:
+    weight, bias = (each.full_tensor() if isinstance(each, Shard) else each for each in (layer.weight, layer.bias))
+    return F.linear(x, weight.T if layer.is_transposed else weight, bias)
+
+
+def _call(name: str, module: nn.Module, is_split: bool, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+    hooks = [hook for hook in torch_internals.forward_hooks(module) if is_split and isinstance(hook, Ours)]
+    for hook in (hook for hook in hooks if not hook.is_after):
+        args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+    result = module.forward(*args, **kwargs)
+    for hook in (hook for hook in hooks if hook.is_after):
+        hook(module, args, kwargs, result)
+    for y in floats_in(result)[:1]:
+        run.modules.setdefault(name, (module, y.detach()))
+    return result
+
+
+class _NoRandomness(TorchFunctionMode):
+    """A rank cannot draw its share of the unsharded side's numbers. So dropout is off, and any other draw is 0.5."""
+
+    def __init__(self, generators: set[torch.Generator]) -> None:
+        super().__init__()
+        self._generators = generators
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name == "__deepcopy__":  # of an argument such as a KV cache. torch would copy only a leaf.
+            return args[0].detach().clone()
+        if "dropout" in name:
+            return args[0]
+        if (place := _DROPOUT_RATES.get(name)) is not None:
+            kwargs.pop("dropout_p", None)
+            args = (*args[:place], 0.0, *args[place + 1 :]) if len(args) > place else args
+        if name == "__get__":
+            return func(*args)
+        kwargs.pop("generator", None)
+        before = [generator.get_state() for generator in self._generators]
+        result = func(*args, **kwargs)
+        if not all(map(torch.equal, before, (generator.get_state() for generator in self._generators))):
+            torch_internals.tree_map_only(Tensor, lambda x: x.detach().fill_(0.5), result)
+        return result

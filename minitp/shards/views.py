@@ -1,0 +1,61 @@
+"""Views of a Shard. They share its memory, so none may communicate."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .sharding import Sharding
+from .tensor import Shard, is_dtensor
+
+_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "detach", "as_strided"}
+VIEWS = _RESHAPES | {"t", "transpose", "permute", "slice", "select"}
+
+
+def view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    shard, name = args[0], func.overloadpacket.__name__
+    blank = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device="meta")
+    like = func(blank, *args[1:], **kwargs)  # it checks the arguments, and has the view's shape and strides
+    if (parts := _parts(name.removesuffix("_"), shard, like, args[1:])) is None:
+        return None
+    with torch.inference_mode(shard.is_inference()):  # or autograd could not link the view to its base
+        result = Shard(*parts, like)
+    if not name.endswith("_"):
+        return result
+    shard.data = result
+    return shard
+
+
+def _parts(name: str, shard: Shard, like: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, Sharding] | None:
+    local, sharding = shard.local, shard.sharding
+    if name == "as_strided" and ((like.shape, like.stride()) != (shard.shape, shard.stride()) or like.storage_offset()):
+        return None
+    if name in _RESHAPES or (name == "t" and shard.dim() < 2):  # the elements keep their order
+        return (local, sharding) if (like.numel(), like.dtype) == (shard.numel(), shard.dtype) else None
+    if shard.shape != sharding.shape:
+        return None
+    if name in ("slice", "select"):
+        return None if is_dtensor(local) else _slice(local, sharding, name, *args)
+
+    order = [dim % shard.dim() for dim in args[0]] if name == "permute" else list(range(shard.dim()))
+    if name != "permute":
+        first, second = args or (0, 1)
+        order[first], order[second] = order[second], order[first]
+    return local.permute(order), replace(sharding, shape=tuple(like.shape), dim=order.index(sharding.dim))
+
+
+def _slice(local: Tensor, sharding: Sharding, name: str, dim: int = 0, *where: Any) -> tuple[Tensor, Sharding] | None:
+    dim %= local.dim()
+    indices = range(sharding.shape[dim])
+    if name == "select":
+        kept = indices[indices[where[0]] :][:1]
+    else:
+        kept = indices[slice(*(*where, None, None)[: max(2, len(where))])]
+    if dim == sharding.dim:  # after `select` the sharding still has this dimension, of length 1
+        return sharding.narrow(local, kept) if kept.step == 1 else None
+    index = kept.start if name == "select" else slice(kept.start, kept.stop, kept.step)
+    local = local[(slice(None),) * dim + (index,)]
+    split = sharding.dim - 1 if name == "select" and dim < sharding.dim else sharding.dim
+    shape = (*local.shape[:split], sharding.shape[sharding.dim], *local.shape[split + 1 :])
+    return local, replace(sharding, shape=shape, dim=split)

@@ -30,7 +30,6 @@ NAMES = {
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "has_storage": "torch._C:_has_storage",
-    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "OpNamespace": "torch._ops:_OpNamespace",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -66,6 +65,10 @@ def __getattr__(name: str) -> Any:
     except (AttributeError, ImportError) as error:
         raise ImportError(f"minitp needs {NAMES[name]}, which torch {torch.__version__} does not have.") from error
     return globals()[name]
+
+
+def make_wrapper_subclass(*args: Any, **options: Any) -> Any:
+    return Tensor._make_wrapper_subclass(*args, **options)
 
 
 def schema(operator: Any) -> Any:
@@ -127,9 +130,12 @@ def dtensor_parts(x: Any) -> tuple[Tensor, Any]:
 
 
 class DTensorParts:
-    """For a subclass of DTensor that keeps those two in `part` and `spec`. FSDP reads and writes them directly."""
+    """For a subclass of DTensor. It calls those two `part` and `spec`, and says what FSDP gets for the first."""
 
     part: Tensor
     spec: Any
     _local_tensor = property(lambda self: self.part_for_fsdp(), lambda self, part: setattr(self, "part", part))
-    _spec = property(lambda self: self.spec)
+
+    def __init_subclass__(cls) -> None:
+        (slots,) = (vars(base) for base in cls.__mro__ if "_spec" in vars(base))
+        cls.part, cls.spec = slots["_local_tensor"], slots["_spec"]

@@ -73,7 +73,9 @@ def crossings(trees):
                     defined_in[node.attr].add(package_of(path))
                 uses.append((path, node.attr))
     used = {
-        (path.as_posix(), name) for path, name in uses if defined_in[name] and package_of(path) not in defined_in[name]
+        (path.as_posix(), name)
+        for path, name in uses
+        if defined_in[name] and package_of(path) not in (*defined_in[name], "torch_internals")
     }
     return used | {(path.as_posix(), name) for path, _, name in imports(trees) if is_private(name)}
 

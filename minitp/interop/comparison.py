@@ -10,7 +10,7 @@ from .. import torch_internals
 from ..model.layers import SplitLayer
 from ..ranks import Group
 from ..shards import Shard
-from ..shards.tensor import is_dtensor, whole
+from ..shards.tensor import is_dtensor, piece, whole
 
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}  # transformers' norms are in float32 whatever the dtype
 _HALF_TOLERANCE = 0.05
@@ -52,7 +52,7 @@ class Comparison:
                 return f"the output {problem}. {self._first_wrong_module(ours, theirs)}"
 
         # A gradient that is zero in theory, such as that of the keys' bias, is only rounding in practice.
-        norms = [float(grad.norm()) for grad in theirs.gradients.values() if grad is not None]
+        norms = [float(piece(grad).norm()) for grad in theirs.gradients.values() if grad is not None]
         floor = max(1e-3, self.tolerance) * max(norms, default=0.0)
         for name, expected in reversed(theirs.gradients.items()):  # roughly the order of backward
             found = ours.gradients[name]

@@ -1,7 +1,7 @@
 """The KV cache: what attention keeps of the text so far, so that later tokens need not run all of it again."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class KVCache:
         """For microbatches. Each hands so many tokens' keys and values on to the next."""
         masks: dict[object, Tensor] = {}
         caches = [KVCache({}, None, start, masks=masks) for start in accumulate(lengths[:-1], initial=0)]
-        for cache, following in zip(caches, caches[1:], strict=False):
+        for cache, following in pairwise(caches):
             if following.length:
                 cache.kept, cache.needs_gradients = following.earlier, torch.is_grad_enabled()
         return caches

@@ -112,7 +112,7 @@ class SplitLinear(SplitLayer):
     def __init__(self, stage: Stage, inputs: int, outputs: int, kind: type = nn.Linear) -> None:
         super().__init__(stage)
         self.in_features, self.out_features, self.bias = inputs, outputs, None
-        self.__class__, self.is_transposed = _also(type(self), kind), kind is not nn.Linear
+        self.__class__, self.is_transposed = _also(type(self), kind), kind not in (nn.Linear, nn.Module)
 
     def declare_weight(self, outputs: int | Split | list[Split], inputs: int | Split) -> None:
         self.declare("weight", *((inputs, outputs) if self.is_transposed else (outputs, inputs)))

@@ -158,7 +158,8 @@ class Llama(lora.Parent):
         self._has_run, self._planner, self._first_backward = False, Planner(microbatches, stage), FirstBackward()
         self.plan = Plan(1, getattr(stage, "chunks", None))  # of the latest call
         self.model = Decoder(config, layout, stage)
-        self.lm_head = ColumnLinear(stage, config.dim, layout.vocab)
+        # Not an nn.Linear, so that PEFT's "all-linear" leaves it out, as it does in transformers' models.
+        self.lm_head = ColumnLinear(stage, config.dim, layout.vocab, kind=nn.Module)
         self._tie()
         self.train(not config.attention_dropout)  # as in transformers, dropout waits for model.train()
 
@@ -179,7 +180,7 @@ class Llama(lora.Parent):
         return self(tokens, labels)
 
     def _run(self, tokens: Tensor, labels: Tensor | None, plan: Plan, cache: KVCache | None = None) -> Tensor:
-        """The loss, or the logits [seq, batch, vocab/tp]. With a cache, the tokens follow those in it, and join them."""
+        """The loss, or the logits [seq, batch, vocab/tp]. The tokens follow those in the cache, and join them."""
         inputs = self._padded(tokens), None if labels is None else self._padded(labels, IGNORED)
         count, has_additions = self._follow(plan), self._prepare_additions()
         with forked(self.stage.group) if has_additions and self.stage.splits_tokens else nullcontext():

@@ -128,7 +128,7 @@ def _trial_step(twin: "Llama", tokens: Tensor, plan: Plan) -> None:
 
 
 def _first_blocks(model: "Llama") -> "Llama":
-    """A short model with a tiny vocabulary. Its blocks have `model`'s weights, but no hook runs, and no gradient is kept."""
+    """A short model with a tiny vocabulary. Its blocks have `model`'s weights, but it runs no hook."""
     config, originals = model.config, dict(model.named_parameters(remove_duplicate=False))
     dtype = model.model.embed_tokens.weight.dtype
     short = replace(config, windows=config.windows[:_TRIAL_BLOCKS], vocab=16 * model.stage.group.size, pad_token=None)

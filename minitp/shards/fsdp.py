@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals
-from .operators import Refusal
+from .operators import refusal
 from .sharding import Sharding, with_entry
 from .tensor import Shard, whole
 
 
 def chunk_local(shard: Shard, *args: Any, **kwargs: Any) -> list[Tensor]:
     if shard.sharding.is_by_hand or isinstance(shard, FullySharded):
-        raise Refusal("chunk, which fully_shard applies to all but its ignored_params,")
+        raise refusal("chunk, which fully_shard applies to all but its ignored_params,")
     return [chunk.as_subclass(_Chunk) for chunk in shard.local.chunk(*args, **kwargs)]
 
 
@@ -29,7 +29,7 @@ class _Chunk(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (Tensor.size, Tensor.numel, Tensor.new_empty, Tensor.copy_):
-            raise Refusal("chunk")
+            raise refusal("chunk")
         with torch_internals.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -71,7 +71,7 @@ class FullySharded(torch_internals.DTensorParts, Shard, DTensor):
     def redistribute(self, device_mesh: Any = None, placements: Any = (), **options: Any) -> DTensor:
         """As `StateDictOptions(full_state_dict=True)` calls it."""
         if not all(placement.is_replicate() for placement in placements):
-            raise Refusal("redistribute")
+            raise refusal("redistribute")
         return DTensor.from_local(whole(self), device_mesh or self.device_mesh, placements)
 
     def part_for_fsdp(self) -> Tensor:

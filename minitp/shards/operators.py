@@ -27,29 +27,32 @@ _ON_WHOLES |= {"median", "argmax", "argmin", "histc", "count_nonzero", "mse_loss
 _ON_WHOLES |= {"index", "index_put", "linalg_qr", "slice_backward", "select_backward"}
 _NEW = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 
+_REFUSED = (
+    " would need the whole tensor, and this one is only this rank's shard. Call .full_tensor() on every rank for the "
+    "whole, or .to_local() for this rank's part. A module has to call a split layer, and not multiply by its weight. An "
+    "optimiser has to work element by element, as AdamW does."
+)
+
 _placed: list[tuple[Tensor, Shard]] = []  # plain tensors that the call in progress has found to be stored shards
 
 
-class Refusal(ValueError):
-    def __init__(self, operation: str) -> None:
-        super().__init__(
-            f"{operation} would need the whole tensor, and this one is only this rank's shard. Call .full_tensor() on "
-            "every rank for the whole, or .to_local() for this rank's part. To multiply by a split layer's weight, "
-            "call the layer; a module that cannot has to keep that linear unsplit."
-        )
+def refusal(operation: str) -> ValueError:
+    return ValueError(f"{operation}{_REFUSED}")
 
 
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A function of torch's Python interface, on its way to the operators."""
-    if func is torch.chunk and isinstance(args[0], torch.nn.Parameter) and not torch.is_grad_enabled():
+    if func is torch.chunk and isinstance(args[0], torch.nn.Parameter):
         from .fsdp import chunk_local
 
         return chunk_local(*args, **kwargs)
     try:
         return func(*args, **kwargs)
-    except Refusal as refusal:
-        name, operator = getattr(func, "__name__", ""), str(refusal).split()[0]
-        raise Refusal(operator if name in (operator, "__get__") else f"{name} (by way of {operator})") from None
+    except ValueError as error:
+        operator, name = str(error).removesuffix(_REFUSED), getattr(func, "__name__", "")
+        if operator == str(error) or name in (operator, "__get__"):
+            raise
+        raise refusal(f"{name} (by way of {operator})") from None
     finally:
         while _placed:  # only now, because the dispatcher has let go of them
             torch.utils.swap_tensors(*_placed.pop())
@@ -102,7 +105,7 @@ def _refuse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     def alone(shard: Shard) -> Tensor:
         if shard.sharding.group.size > 1 or piece(shard) is not shard.local:
-            raise Refusal(func.overloadpacket.__name__)
+            raise refusal(func.overloadpacket.__name__)
         return shard.local.view(shard.shape)
 
     inner, keywords = torch_internals.tree_map_only(Shard, alone, (args, kwargs))
@@ -232,5 +235,5 @@ def _between_replicas(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     tensors, theirs = args[0], dist.get_process_group_ranks(dist.ProcessGroup.unbox(args[1]))
     for group in (x.sharding.group for x in tensors if isinstance(x, Shard) and x.sharding.group.size > 1):
         if len({*theirs} & {*dist.get_process_group_ranks(group.process_group)}) > 1:
-            raise Refusal(func.overloadpacket.__name__)
+            raise refusal(func.overloadpacket.__name__)
     return tensors, func([piece(x) for x in tensors], *args[1:], **kwargs)[1]

@@ -58,22 +58,27 @@ def is_part_of(x: object, like: Shard) -> bool:
     """Whether `x` is a stored shard, in either format."""
     if isinstance(x, Shard) or not isinstance(x, Tensor):
         return False
-    return has_label(x) or x.shape == like.local.shape != like.shape
+    sharding = like.sharding
+    shapes = (with_entry(sharding.shape, sharding.dim, sum(map(len, runs))) for runs in sharding.held)
+    return has_label(x) or (x.shape != like.shape and x.shape in shapes)
 
 
 def restore(x: Tensor, like: Shard, name: str) -> Shard:
     """From what this rank stored of a tensor such as `like`. Every rank calls it."""
-    group, problem, checksum = like.sharding.group, "", ""
+    sharding, problem, checksum = like.sharding, "", ""
     if has_label(x):
         theirs, ours = (_describe(label["held"]) for label in (getattr(x, _LABEL), _label(like)))
-        if theirs != ours:
-            problem = f"it holds {theirs}, but rank {group.rank} needs {ours}"
-    elif not is_dtensor(x) and not x.is_meta and x.unique().numel() > 2:
-        checksum = str(zlib.crc32(x.detach().cpu().contiguous().view(torch.uint8).numpy().data))
-    # The rank that saved it finds nothing wrong, and must not go on alone.
-    answers = group.control.share(f"the loading of {name}", problem or checksum)
+    else:
+        theirs, ours = str(list(x.shape)), str(list(sharding.local_shape))
+        if not is_dtensor(x) and not x.is_meta and x.unique().numel() > 2:  # a constant may be every rank's
+            checksum = str(zlib.crc32(x.detach().cpu().contiguous().view(torch.uint8).numpy().data))
+    if theirs != ours:
+        problem = f"it holds {theirs}, but rank {sharding.group.rank} needs {ours}"
+    # The rank that saved it finds nothing wrong, and must not go on alone. But one that holds all is never here.
+    all_come = has_label(x) or all(sum(map(len, runs)) < sharding.shape[sharding.dim] for runs in sharding.held)
+    answers = sharding.group.control.share(f"the loading of {name}", problem or checksum) if all_come else [problem]
     problems = [answer for answer in answers if answer and not answer.isdigit()]
-    if checksum and len(set(answers)) == 1 and len(set(like.sharding.held)) > 1:
+    if answers == [checksum] * sharding.group.size and checksum:
         problems = ["it has no label, and all ranks were given the same values"]
     if problems:
         raise ValueError(

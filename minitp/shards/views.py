@@ -1,5 +1,6 @@
 """Views of a Shard. They share its memory, so none may communicate."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,12 +32,20 @@ def _parts(name: str, shard: Shard, like: Tensor, args: tuple[Any, ...]) -> tupl
     local, sharding = shard.local, shard.sharding
     if name == "as_strided" and ((like.shape, like.stride()) != (shard.shape, shard.stride()) or like.storage_offset()):
         return None
+    if like.dtype != shard.dtype:
+        return None
+    if name == "expand" and like.numel() != shard.numel():
+        dim = sharding.dim + like.dim() - shard.dim()
+        is_possible = shard.shape == sharding.shape and like.shape[dim] == sharding.shape[sharding.dim]
+        return _resized(local.expand, sharding, like, dim) if is_possible and not is_dtensor(local) else None
     if name in _RESHAPES or (name == "t" and shard.dim() < 2):  # the elements keep their order
-        return (local, sharding) if (like.numel(), like.dtype) == (shard.numel(), shard.dtype) else None
+        dim = _same_dim(sharding.dim, sharding.shape, like.shape)
+        is_plain = dim is None or like.shape == sharding.shape or is_dtensor(local)
+        return (local, sharding) if is_plain else _resized(local.view, sharding, like, dim)
+    if name in ("slice", "select"):
+        return _slice(shard, like, name, *args)
     if shard.shape != sharding.shape:
         return None
-    if name in ("slice", "select"):
-        return None if is_dtensor(local) else _slice(local, sharding, name, *args)
 
     order = [dim % shard.dim() for dim in args[0]] if name == "permute" else list(range(shard.dim()))
     if name != "permute":
@@ -45,8 +54,26 @@ def _parts(name: str, shard: Shard, like: Tensor, args: tuple[Any, ...]) -> tupl
     return local.permute(order), replace(sharding, shape=tuple(like.shape), dim=order.index(sharding.dim))
 
 
-def _slice(local: Tensor, sharding: Sharding, name: str, dim: int = 0, *where: Any) -> tuple[Tensor, Sharding] | None:
-    dim %= local.dim()
+def _same_dim(dim: int, shape: Sequence[int], other: Sequence[int]) -> Any:
+    """Its place in `other`, if the two shapes differ only in dimensions of length 1. Otherwise None."""
+    ours, theirs = ([axis for axis, length in enumerate(each) if length != 1] for each in (shape, other))
+    is_same = dim in ours and [shape[axis] for axis in ours] == [other[axis] for axis in theirs]
+    return theirs[ours.index(dim)] if is_same else None
+
+
+def _resized(resize: Any, sharding: Sharding, like: Tensor, dim: int) -> tuple[Tensor, Sharding]:
+    sharding = replace(sharding, shape=tuple(like.shape), dim=dim)
+    return resize(sharding.local_shape), sharding
+
+
+def _slice(shard: Shard, like: Tensor, name: str, dim: int = 0, *where: Any) -> tuple[Tensor, Sharding] | None:
+    local, sharding, dim = shard.local, shard.sharding, dim % shard.dim()
+    if like.numel() == shard.numel() and (name == "slice" or dim == sharding.dim or shard.shape != sharding.shape):
+        return local, sharding
+    if (dim := dim if shard.shape == sharding.shape else _same_dim(dim, shard.shape, sharding.shape)) is None:
+        return None
+    if is_dtensor(local):
+        return None
     indices = range(sharding.shape[dim])
     if name == "select":
         kept = indices[indices[where[0]] :][:1]

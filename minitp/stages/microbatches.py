@@ -58,7 +58,7 @@ class Scheduler:
         self._backward_pass = -1
 
     def column(self, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        """A scatter and the next gather have only a norm between them. The pause gives each some work to hide behind."""
+        """Only a norm lies between a scatter and the next gather. The pause gives each some work to hide behind."""
         shard = autocast(x)
         gathered = self.travel(shard, self.stage.start_gather, self.stage.start_scatter)  # [seq, batch, K]
         ys = self.linear(gathered, weights, shard.detach() if self.stage.regather else None)

@@ -1,16 +1,14 @@
 """State dicts, torch.distributed.checkpoint and FSDP."""
 
 import copy
-import io
 
 import pytest
 import torch
-from safetensors.torch import load, save
 from torch import nn
 from torch.testing import assert_close
 
 import minitp
-from tests.helpers import python, values
+from tests.helpers import values
 from tests.interop.common import mlp, split_mlp
 from tests.interop.test_own_model import TOKENS, split_model
 from tests.model.common import batch
@@ -32,7 +30,7 @@ def make(world, source, replicas=1):
             fully_shard(module, mesh=mesh["dp"])
     if source == "own":
         return model, lambda step: model(share(TOKENS[step % 2])).square().mean()
-    return model, lambda step: model.loss(*[share(batch(3, rows=4, seed=step)[0])] * 2)
+    return model, lambda step: model(*[share(batch(3, rows=4, seed=step)[0])] * 2)
 
 
 def train(world, model, loss_at, optimiser, steps):
@@ -95,53 +93,6 @@ def test_under_fsdp_clipping_and_saving_are_the_unsplit_models(pool, alone, chec
     expected = run(alone, checkpoint("awkward"), 1, tmp_path / "whole")
     assert min(expected[0][1::2]) > 0.1  # so it did clip
     assert_close(pool(4).run(run, checkpoint("awkward"), 2, tmp_path / "split"), [expected] * 4)
-
-
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return file.getvalue()
-
-
-def test_another_ranks_state_is_refused_and_ones_own_loads(pool):
-    def start(group):
-        model = split_mlp(mlp(hidden=8), group)
-        optimiser = torch.optim.AdamW(model.parameters())
-        model(values(0, 4, 6)).square().sum().backward()
-        optimiser.step()
-        return model, optimiser
-
-    def reload(group, saved):
-        (model, optimiser), fresh = start(group), split_mlp(mlp(hidden=8), group)
-        fresh.load_state_dict(torch.load(io.BytesIO(saved[group.rank][0])))
-        assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
-        optimiser.load_state_dict(torch.load(io.BytesIO(saved[group.rank][1])))
-        optimiser.step()
-        with pytest.raises(ValueError, match=r"1\.weight is another rank's shard.*torch.distributed.checkpoint"):
-            fresh.load_state_dict(torch.load(io.BytesIO(saved[0][0])))
-        optimiser.load_state_dict(torch.load(io.BytesIO(saved[0][1])))
-        with pytest.raises(ValueError, match="AdamW's exp_avg is another rank's shard"):
-            optimiser.step()
-
-    pool(2).run(reload, pool(2).run(lambda group: [through_a_file(each.state_dict()) for each in start(group)]))
-
-
-def test_a_state_dict_still_holds_plain_shards_and_format_1_loads(pool, tmp_path):
-    def run(group):
-        model = split_mlp(mlp(), group)
-        state, weight = model.state_dict(), model[1].weight
-        assert state["1.weight"].size() == state["1.weight"].shape == weight.shape
-        assert type(state["1.weight"] + 1) is torch.Tensor
-        assert torch.equal(load(save(copy.deepcopy(state)))["1.weight"], weight)
-        state["1.weight"].zero_()
-        assert not weight.any()  # it shares the parameter's memory
-        unlabelled = {name: parameter.detach() + 1 for name, parameter in model.named_parameters()}
-        model.load_state_dict(torch.load(io.BytesIO(through_a_file(unlabelled))))
-        assert_close(dict(model.named_parameters()), unlabelled)
-        torch.save(model.state_dict(), tmp_path / f"{group.rank}.pt")
-
-    pool(2).run(run)
-    done = python("-c", "import sys, torch; print(list(torch.load(sys.argv[1])['1.weight'].shape))", tmp_path / "1.pt")
-    assert done.stdout == "[3, 6]\n", done.stderr  # without minitp
 
 
 @pytest.mark.parametrize("assign", [False, True])

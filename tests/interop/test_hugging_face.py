@@ -46,11 +46,16 @@ def test_gpt2s_conv1d(pool, stage):
         attention.c_proj = RowLinear(attention.c_proj, group, stage, heads=4)
         attention.split_size = attention.c_attn.parts[0]
         mlp.c_fc, mlp.c_proj = ColumnLinear(mlp.c_fc, group, stage), RowLinear(mlp.c_proj, group, stage)
+        unchecked = copy.deepcopy(model)
         split_sequence(block)
+        if stage != "naive":
+            with pytest.raises(ValueError, match=r"cannot run unsharded.*split_size.*check=False"):
+                model(TOKENS)
+        split_sequence(*(model := unchecked).transformer.h, check=False)
         assert_close(minitp.full_state_dict(model), dict(whole.state_dict()))
         error = minitp.verify(model, whole, TOKENS)
         model.train()(TOKENS, labels=TOKENS).loss.backward()  # with all of its dropouts
-        return error, block.ln_1.weight.grad
+        return error, model.transformer.h[0].ln_1.weight.grad
 
     (error, ours), _, (_, theirs) = pool(3).run(run)
     assert error < 1e-10
@@ -68,7 +73,7 @@ def test_shards_are_not_handed_out_as_if_they_were_whole(pool, tmp_path):
             each(TOKENS, output_hidden_states=True).hidden_states for each in (convert(whole, group, "megatron"), whole)
         )
         assert_close(*states, rtol=1e-5, atol=1e-5)
-        with pytest.raises(ValueError, match="save_pretrained would write this rank's shards"):
+        with pytest.raises(ValueError, match="save_pretrained need a whole tensor"):
             model.save_pretrained(tmp_path / "refused")
         state = minitp.full_state_dict(model)
         if group.rank == 0:
@@ -134,3 +139,34 @@ def test_lora_on_load_models_llama_is_pefts_own_and_trains_with_dropout(pool, ch
     for stage in ("megatron", "async"):
         first, *others = pool(3).run(run, checkpoint("awkward"), stage)
         assert_close(others, [first] * 2)
+
+
+def test_a_head_that_peft_trains_is_saved_whole_or_refused(pool, checkpoint, tmp_path):
+    def run(group, folder):
+        from safetensors.torch import load_file
+
+        model = with_lora(minitp.load_model(folder, group), modules_to_save=["lm_head"])
+        with pytest.raises(ValueError, match="modules_to_save"):
+            model.save_pretrained(tmp_path / "refused")
+        model.save_pretrained(tmp_path / str(group.rank), state_dict=minitp.full_state_dict(model))
+        saved = load_file(tmp_path / str(group.rank) / "adapter_model.safetensors")
+        assert_close(
+            saved["base_model.model.lm_head.weight"], load_file(folder / "model.safetensors")["lm_head.weight"]
+        )
+
+    pool(3).run(run, checkpoint("awkward"))
+
+
+def test_exported_names_are_the_state_dicts_whatever_wraps_a_block(pool):
+    def run(group):
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+        model = convert(whole := stock(), group, "async")
+        model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        for each in (model, whole):
+            each(TOKENS, labels=TOKENS).loss.backward()
+        assert_close(minitp.full_state_dict(model), dict(whole.state_dict()))
+        gradients = {name: parameter.grad for name, parameter in whole.named_parameters()}
+        assert_close(minitp.full_gradients(model), gradients, rtol=1e-4, atol=1e-6)
+
+    pool(3).run(run)

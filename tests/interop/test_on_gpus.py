@@ -21,6 +21,7 @@ def test_the_checks_of_a_batch_make_no_host_wait_and_still_refuse_another_one(st
                 model(same).sum().backward()
                 driver.syncs.clear()
                 model(own).sum().backward()
+                model[0].weight.grad.norm()
                 assert driver.syncs == []
 
     stand_in(2, run, 0)

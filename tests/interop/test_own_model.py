@@ -113,7 +113,7 @@ def test_a_rank_keeps_only_a_copy_of_its_share_of_each_fused_part(pool):
     def run(group):
         linear = nn.Linear(1, 8, bias=False)
         linear.weight.data = torch.arange(8.0).view(8, 1)
-        weight = ColumnLinear(linear, group, parts=[4, 4]).weight
+        weight = ColumnLinear(linear, group, parts=[4, 4]).weight.to_local()
         linear.weight.data.zero_()
         return weight.flatten().tolist(), weight.untyped_storage().nbytes()
 

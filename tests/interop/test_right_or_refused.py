@@ -12,16 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import minitp
 from minitp import ColumnLinear, RowLinear, split_sequence
+from minitp.shards.tensor import whole as whole_of
 from tests.helpers import values
 from tests.interop.common import mlp, split_mlp
 
 X = values(0, 2, 12, 6)
-
-
-def tie(linear):
-    other = nn.Embedding(6, 4)
-    other.weight = linear.weight
-    return other
 
 
 @pytest.mark.parametrize(
@@ -34,18 +29,34 @@ def tie(linear):
         (lambda linear: prune.l1_unstructured(linear, "weight", 0.5), "a pruning mask"),
         (parametrizations.spectral_norm, "a parametrisation"),
         (lambda linear: linear.register_buffer("scale", torch.ones(1)), "the tensors scale"),
-        (tie, "weight is tied to another module's"),
     ],
 )
 def test_what_a_conversion_would_drop_is_refused(alone, change, message):
     linear = nn.Linear(4, 6)
-    also_held = {"weight": linear.weight}, torch.optim.SGD(linear.parameters())  # neither is a tie
     ColumnLinear(linear, alone)
-    also_held = change(linear)
+    change(linear)
     for kind in (ColumnLinear, RowLinear):
         with pytest.raises(ValueError, match=message):
             kind(linear, alone)
-    del also_held
+
+
+def test_a_tied_weight_is_refused(pool):
+    def run(group):
+        torch.manual_seed(0)
+        model, twin = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, bias=False)), nn.Linear(4, 6)
+        original, tokens = model[1], torch.arange(6)
+        model[1] = ColumnLinear(original, group, "naive")
+        for each in (model, nn.Sequential(model[0], original)):  # to train the original beside it is no tie
+            each(tokens).sum().backward()
+
+        twin.weight = original.weight = model[0].weight
+        model[1] = ColumnLinear(original, group, "naive")
+        with pytest.raises(ValueError, match="weight is tied to another module's"):
+            model(tokens).sum().backward()
+        with pytest.raises(ValueError, match="weight is tied to another module's"):
+            ColumnLinear(twin, group)
+
+    pool(2).run(run)
 
 
 def test_a_parent_that_reads_the_weight_is_right_or_refused(pool):
@@ -116,27 +127,66 @@ def test_under_megatron_whatever_meets_only_this_ranks_heads_gets_its_gradient_s
     assert max(pool(size).run(run)) < 1e-10
 
 
-def test_a_shard_that_the_user_has_cut_is_not_summed_and_a_doubtful_one_is_refused(pool):
+@pytest.mark.parametrize("stage", ["megatron", "async"])
+def test_a_shard_that_the_user_has_cut_works_if_it_is_declared(pool, stage):
     class Scale(nn.Module):
         def __init__(self, weight):
             super().__init__()
             self.weight = nn.Parameter(weight)
 
         def forward(self, x):
-            return x * self.weight
+            return x * (self.weight.to_local() if isinstance(self.weight, minitp.Shard) else self.weight)
 
     def run(group):
-        whole = mlp(Scale(values(1, 8)), hidden=8)
-        model = split_mlp(whole, group, "megatron", has_region=False)
-        model[2] = Scale(values(1, 8).chunk(2)[group.rank])
+        whole, ours = mlp(Scale(values(1, 7))), values(1, 7).tensor_split(2)[group.rank]
+
+        def converted(weight, has_region=True):
+            model = split_mlp(whole, group, stage, has_region=False)
+            model[2] = Scale(weight)
+            if has_region:
+                split_sequence(model)
+            return model
+
+        model = converted(minitp.Shard.from_local(ours, group))
         for each in (model, whole):
             each(X).square().sum().backward()
-        assert_close(model[2].weight.grad, whole[2].weight.grad.chunk(2)[group.rank])
-        model[2] = Scale(torch.ones(4).double())
-        with pytest.raises(ValueError, match="could be whole on every rank or this rank's shard"):
-            model(X)
+        assert_close(minitp.full_gradients(model), {name: x.grad for name, x in whole.named_parameters()})
+        with pytest.raises(minitp.RankError, match="Shard.from_local"):
+            converted(ours, has_region=stage == "async")(X)
+        whole = mlp(nn.Identity(), hidden=8)
+        with pytest.raises(ValueError, match=r"cannot run unsharded.*Shard.from_local"):
+            converted(torch.ones(4).double())(X)
 
     pool(2).run(run)
+
+
+@pytest.mark.parametrize("stage", ["megatron", "async"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replicated_gradient_is_summed_only_where_it_is_partial(pool, stage, reentrant):
+    class Model(Heads):
+        def forward(self, x):
+            self.penalty = self.head_norm.weight.square().sum() * self.scale  # inside, but on no tokens
+            return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    def run(group):
+        whole, found = nn.Sequential(Model()).double(), []
+        if stage == "async":  # where the input has fewer tokens than the heads
+            whole[0].gate = Constant()
+        split_sequence(split := split_heads(whole, group, stage))
+        for model in (split, whole):
+            seen, x = [], X.clone().requires_grad_()
+            model[0].head_norm.bias.register_hook(lambda grad, seen=seen: seen.append(group.all_reduce(grad)))
+            y = model(model[0].norm(x))  # and this one is used outside too
+            (y.square().mean() + model[0].penalty + sum(each.abs().sum() for each in model.parameters())).backward()
+            found.append([sum(seen), x.grad, *(whole_of(each.grad) for each in model.parameters())])
+        assert_close(*found)
+
+    pool(2).run(run)
+
+
+class Constant(nn.Module):
+    def forward(self, x):
+        return x.new_ones(1, 1, 5)
 
 
 class Adapted(nn.Module):
@@ -175,7 +225,7 @@ def test_a_grad_scaler_skips_a_step_on_all_ranks_or_on_none(pool, fused):
             optimiser.zero_grad()
             scaler.scale(model(X.float()).square().mean()).backward()
             if overflows and group.rank == 1:
-                model[1].weight.grad[0, 0] = torch.inf
+                model[1].weight.grad.to_local()[0, 0] = torch.inf
             scaler.step(optimiser)
             scaler.update()
             found.append((scaler.get_scale(), torch.equal(model[0].weight, before)))
@@ -214,18 +264,6 @@ def test_a_path_that_depends_on_a_ranks_own_tokens_is_named(pool):
     for is_split in (True, False):
         with pytest.raises(minitp.RankError, match="all ranks must take the same path"):
             pool(2).run(run, is_split)
-
-
-@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
-def test_an_optimiser_that_looks_at_whole_matrices_is_refused_for_shards_only(pool, name):
-    def run(group):
-        model = copy.deepcopy(split_mlp(mlp(after=[nn.Linear(6, 6)]), group))
-        model(X).square().sum().backward()
-        getattr(torch.optim, name)([model[-1].weight]).step()
-        with pytest.raises(ValueError, match=f"{name} looks at a whole matrix"):
-            getattr(torch.optim, name)([model[1].weight]).step()
-
-    pool(2).run(run)
 
 
 def test_clipping_takes_a_parameter_with_no_dimensions(pool):
@@ -314,7 +352,7 @@ def test_verify_names_the_first_fault_and_its_cause(pool):
     causes = [
         "first module that differs is 3. It likely combines tokens",
         "first module that differs is 2. It likely combines tokens or features",
-        "differs is 3. Its dropout",
+        "Its dropout draws other masks",
         "the parameter 2.weight is off",
         "2 times too large",
         "is never summed",

@@ -190,8 +190,8 @@ def test_weights_in_several_files_with_old_extras(pool, checkpoint, edited, tmp_
 
 def test_a_rank_reads_only_its_slices(pool, checkpoint):
     def run(group, folder):
-        read, real = [], checkpoints.read_shard
-        with mock.patch.object(checkpoints, "read_shard", lambda *args: read.append(real(*args)) or read[-1]):
+        read, real = [], checkpoints._read_local
+        with mock.patch.object(checkpoints, "_read_local", lambda *args: read.append(real(*args)) or read[-1]):
             minitp.load_model(folder, group)
         return sum(tensor.numel() for tensor in read)
 

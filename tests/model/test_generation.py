@@ -30,8 +30,10 @@ def test_a_text_fed_through_the_cache_in_pieces_gives_the_logits_of_the_whole(po
 
     @torch.no_grad()
     def run(group):
-        model, cache = minitp.load_model(folder, group, stage), KVCache()
-        pieces = [model._whole(model._logits(piece, cache)) for piece in tokens.split([4, 1, 1, 3], dim=1)]
+        model, cache = minitp.load_model(folder, group, stage), KVCache.for_generation(None)
+        pieces = [
+            model._whole(model._run(piece, None, model.plan, cache)) for piece in tokens.split([4, 1, 1, 3], dim=1)
+        ]
         return torch.cat(pieces).transpose(0, 1)
 
     assert_close(pool(3).run(run), [their_model(folder)(tokens).logits] * 3, rtol=1e-4, atol=2e-5)

@@ -4,17 +4,24 @@ import copy
 import gc
 import weakref
 from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from minitp.model.interleaved import cut
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import minitp
-from minitp.model import step_parameters
+from minitp.model import layers, llama, microbatches
+from minitp.model.microbatches import cut
 from minitp.stages.async_tp import Async
+from tests.interop.test_hugging_face import with_lora
+from tests.interop.test_right_or_refused import Adapted
 from tests.model.common import batch, small_builtin
 from tests.model.test_llama import EXACT, outcome
 
@@ -195,29 +202,89 @@ def test_a_users_program_may_be_in_flight_around_a_step(pool, checkpoint):
     assert on_both(pool(2), checkpoint("awkward"), use)[0].tolist() == [[1] * 3, [2] * 3]
 
 
-@pytest.mark.parametrize("change", ["hook", "forward"])
-def test_a_hooked_or_patched_layer_is_not_passed_by(pool, checkpoint, change):
+def doubling(real):
+    return lambda *args: 2 * real(*args)
+
+
+def hook(model, stack):
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, inputs, y: 2 * y)
+
+
+def global_hook(model, stack):
+    keys = model.model.layers[0].self_attn.k_proj
+    stack.enter_context(register_module_forward_hook(lambda module, inputs, y: 2 * y if module is keys else None))
+
+
+def patched_class(model, stack):
+    for kind in (llama.MLP, layers.ColumnLinear):
+        stack.enter_context(mock.patch.object(kind, "forward", doubling(kind.forward)))
+
+
+def shared_block(model, stack):
+    model.model.layers.append(model.model.layers[0])
+
+
+def adapter(model, stack):
+    model.model.layers[0].mlp = Adapted(model.model.layers[0].mlp, 45)
+
+
+def lora(model, stack):
+    with_lora(model).requires_grad_()
+
+
+def pruned(model, stack):
+    torch.manual_seed(0)
+    prune.custom_from_mask(model.model.layers[0].mlp.up_proj, "weight", torch.rand(37, 45) > 0.5)
+
+
+def own_checkpoint(model, stack):
+    block = model.model.layers[1]
+    block.forward = partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
+
+
+def compiled_block(model, stack):
+    torch.compiler.reset()
+    model.model.layers[0].compile(backend="eager")
+
+
+@pytest.mark.parametrize(("rows", "recompute"), [(4, False), (1, False), (1, True)])
+@pytest.mark.parametrize(
+    "change", [hook, global_hook, patched_class, shared_block, adapter, lora, pruned, own_checkpoint, compiled_block]
+)
+def test_microbatches_run_the_models_own_modules(pool, alone, checkpoint, change, rows, recompute):
     def run(group, folder, count):
         model = minitp.load_model(folder, group, microbatches=count)
-        mlp = model.model.layers[1].mlp
-        if change == "hook":
-            mlp.register_forward_hook(lambda module, inputs, y: 2 * y)
-        else:
-            mlp.forward = lambda x, real=mlp.forward: 2 * real(x)
-        if count == 1:
-            return model.loss(*batch(53)).item()
-        with pytest.warns(UserWarning, match=r"runs whole, .* of model\.layers\.1\.mlp"):
-            return model.loss(*batch(53)).item()
+        model.model.recompute = recompute
+        with ExitStack() as stack:
+            before = model(*batch(53, rows, seq=12)).detach()
+            change(model, stack)
+            (loss := model(*batch(53, rows, seq=12))).backward()
+        assert model.plan.microbatches == count
+        assert change in (own_checkpoint, compiled_block) or not torch.allclose(loss, before)
+        return loss.detach(), minitp.full_gradients(model)
 
-    assert pool(2).run(run, checkpoint("awkward"), 2) == pool(2).run(run, checkpoint("awkward"), 1)
+    folder = checkpoint("awkward")
+    assert_close(pool(2).run(run, folder, 3), [run(alone, folder, 1)] * 2, **EXACT)
+
+
+def test_an_error_in_one_microbatch_ends_them_all_and_leaves_the_model_usable(pool):
+    def run(group):
+        model, calls = small_builtin(group, 2, microbatches=2), iter([1, 0])
+        expected = model(*batch(256))
+        with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / next(calls) and None):  # noqa: SIM117
+            with pytest.raises(ZeroDivisionError):
+                model(*batch(256))
+        assert_close(model(*batch(256)), expected)
+
+    pool(2).run(run)
 
 
 def test_the_small_gradients_travel_in_buckets(pool):
     def run(group, layers, bucket_bytes):
-        model, usual = small_builtin(group, layers, microbatches=2), step_parameters.BUCKET_BYTES
-        step_parameters.BUCKET_BYTES = bucket_bytes or usual
+        model, usual = small_builtin(group, layers, microbatches=2), microbatches.BUCKET_BYTES
+        microbatches.BUCKET_BYTES = bucket_bytes or usual
         loss = model.loss(*batch(256))
-        step_parameters.BUCKET_BYTES = usual
+        microbatches.BUCKET_BYTES = usual
         with group.count() as traffic:
             loss.backward()
         return traffic.calls.total() - 2 * (4 * layers + 2)  # less each microbatch's activations

@@ -3,18 +3,20 @@
 import ctypes
 import os
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitp.p2p.cuda import launch
 from minitp.profiling import profiler
 from minitp.profiling.gpu_spans import DeviceEvent
+from minitp.shards import Sharding
 
 from .graphs import Graph
 from .streams import Event
@@ -165,6 +167,11 @@ def patched_torch(driver):
             options["device"] = "cpu"
         return real(*args, **options)
 
+    def exchange(sharding, x, real=Sharding.exchange):
+        """torch has left the mode by now, and a Shard's collectives have to see it."""
+        with nullcontext() if mode.placement in _get_current_function_mode_stack() else mode.placement:
+            return real(sharding, x)
+
     def synchronize(device=None):
         driver.note_sync("synchronize")
         driver.synchronize()
@@ -202,6 +209,7 @@ def patched_torch(driver):
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch, as_tensor=as_tensor, Generator=Generator),
         mock.patch.object(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper)),
+        mock.patch.object(Sharding, "exchange", exchange),
         mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
         mock.patch.multiple(dist, get_backend_config=lambda group: "cuda:nccl" if driver.has_nccl else "cpu:gloo"),
         # A hook that saves a tensor runs beneath `Placement`, and finds the CPU. In recomputation it finds the GPU.

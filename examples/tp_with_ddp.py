@@ -17,17 +17,6 @@ TEXT = torch.tensor(list(b"Split the first linear by its outputs, and the second
 ROWS, SEQ = 2, 15  # of one replica's batch
 
 
-class Loss(nn.Module):
-    """DistributedDataParallel averages gradients only after a call of its own forward, so the loss has to be that."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch):
-        return self.model.loss(batch[:, :-1], batch[:, 1:])
-
-
 def batch_at(step, rows):
     starts = torch.randint(len(TEXT) - SEQ, (rows, 1), generator=torch.Generator().manual_seed(step))
     return TEXT[starts + torch.arange(SEQ + 1)]
@@ -50,12 +39,13 @@ def main(argv=None):
     replica, replicas = mesh["dp"].get_local_rank(), mesh["dp"].size()
 
     model = minitp.load_model(args.model, group, stage="async", dtype=getattr(torch, args.dtype))
-    loss_of = DistributedDataParallel(Loss(model), process_group=mesh["dp"].get_group())
+    wrapped = DistributedDataParallel(model, process_group=mesh["dp"].get_group())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for step in range(args.steps):
-        loss = loss_of(batch_at(step, replicas * ROWS).chunk(replicas)[replica])  # the same on a replica's ranks
+        batch = batch_at(step, replicas * ROWS).chunk(replicas)[replica]  # the same on a replica's ranks
+        loss = wrapped(batch[:, :-1], batch[:, 1:])
         loss.backward()
-        norm = minitp.clip_grad_norm_(model, 1.0)  # the replicas have the same gradients by now
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # the replicas have the same gradients by now
         optimizer.step()
         optimizer.zero_grad()
         mean_loss = world.all_reduce(loss) / world.size

@@ -42,6 +42,7 @@ NAMES = {
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     "functional_collectives": "torch:ops._c10d_functional",
     "local_shape_and_offset": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+    "process_group_configs": "torch.distributed.distributed_c10d:_get_all_pg_configs",
     "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "symmetric_memory": "torch.distributed._symmetric_memory",
     # The compiler
@@ -54,6 +55,7 @@ NAMES = {
     "inductor_config": "torch._inductor.config",
     "inductor_mode_options": "torch._inductor:list_mode_options",
     "stable_topological_sort": "torch._inductor.pattern_matcher:stable_topological_sort",
+    "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
 }
 
 
@@ -69,6 +71,11 @@ def __getattr__(name: str) -> Any:
 
 def make_wrapper_subclass(*args: Any, **options: Any) -> Any:
     return Tensor._make_wrapper_subclass(*args, **options)
+
+
+def is_faking() -> bool:
+    """Whether torch.compile is working out an operator's result on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def schema(operator: Any) -> Any:

@@ -1,5 +1,6 @@
 """The examples, run as their docstrings say, against the unsplit computation."""
 
+import io
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import runpy
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -113,3 +114,15 @@ def test_training_under_two_torchrun_agents_equals_the_unsplit_run(two_agents, a
     assert_close(trained.state_dict(), model.state_dict(), rtol=0, atol=1e-9)
     assert repr(bytes(minitp.generate(model, example["TEXT"][None, :9], 12)[0].tolist())) in printed[run]
     assert ("`ring` stage's transport, because the ranks are on several hosts" in warned[run]) == (tp == 4)
+
+
+def test_a_plain_script_follows_one_process_from_scratch_and_across_a_checkpoint(pool, tmp_path):
+    def run(group, *options):
+        with redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(EXAMPLES / "plain_training.py")["main"](["--from-scratch", f"--model={tmp_path}", *options])
+        return [float(number) for number in re.findall(r"\d+\.\d+", printed.getvalue())]
+
+    write_tiny_llama(tmp_path)
+    halves = [pool(size).run(run, "--steps=10", f"--checkpoint={tmp_path / 'run'}")[0] for size in (2, 3)]
+    assert len(halves[0]) == 20
+    assert halves[0] + halves[1] == pytest.approx(run(None, "--steps=20"), abs=3e-5)

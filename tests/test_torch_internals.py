@@ -17,7 +17,8 @@ SNAPSHOT = """
 import sys, torch, torch.optim, torch.amp, torch.utils.checkpoint
 
 def snapshot():
-    modules = [module for name, module in sys.modules.items() if name.startswith(("torch.nn", "torch.optim", "torch.amp"))]
+    packages = "torch.nn", "torch.optim", "torch.amp", "torch.autograd"
+    modules = [module for name, module in sys.modules.items() if name.startswith(packages)]
     owners = [torch, torch.Tensor, torch.autograd, *modules]
     owners += [each for module in modules for each in vars(module).values() if isinstance(each, type)]
     return {
@@ -64,7 +65,7 @@ def private_uses(tree):
         names = []
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-        elif isinstance(node, ast.Attribute):
+        elif isinstance(node, ast.Attribute) and "(" not in ast.unparse(node):
             names = [ast.unparse(node)]
         for root, *rest in (name.split(".") for name in names):
             if root in ("torch", "nn", "F", "dist", "Tensor") and any(map(is_private, rest)):

@@ -71,7 +71,7 @@ def _step(model: Llama) -> Callable[[], None]:
     tokens, labels = torch.randint(256, (2, _BATCH, _SEQ), generator=torch.Generator().manual_seed(0))
 
     def step() -> None:
-        model.loss(tokens, labels).backward()
+        model(tokens, labels).backward()
         model.zero_grad()
 
     return step

@@ -90,7 +90,7 @@ def _ours(group: Group, stage: str | Stage, name: Pass, batch: int, seq: int) ->
 
     def passes(tokens: Tensor, labels: Tensor) -> Tensor:
         with torch.set_grad_enabled(name != "forward"):
-            loss = llama.loss(tokens, labels)
+            loss = llama(tokens, labels)
         if name != "forward":
             loss.backward()
         return loss

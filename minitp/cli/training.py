@@ -74,8 +74,6 @@ def train(
         recipe = Recipe(model, steps, batch, seq, peak, rise, weight_decay, clip, seed)
         manner = Manner(stage, recompute, save_every, validate_every, parse_microbatches(microbatches), regather, fsdp)
         check_range("fsdp", fsdp, 1, team.size)
-        if fsdp > 1 and manner.microbatches != 1:
-            raise ValueError("--microbatches cannot go with --fsdp, which gathers one block's weights at a time.")
         if stage not in ("ring", "async") and (regather or manner.microbatches not in (1, "auto")):
             raise ValueError(f"--microbatches and --regather need --stage ring or async, not {stage}.")
         if team.is_first:

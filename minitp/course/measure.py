@@ -139,7 +139,7 @@ def check_stage(ranks: Ranks, make_stage: MakeStage) -> None:
         for on, stage in ((Group(None, group.device, timeout=60), "megatron"), (group, make_stage(group))):
             model = load_model("builtin", on, stage, torch.float64)
             with on.count() as traffic:
-                loss = model.loss(tokens, labels)
+                loss = model(tokens, labels)
                 loss.backward()
             results.append({"loss": loss, **full_gradients(model)})
         assert_close(results[1], results[0])

@@ -40,5 +40,5 @@ def time_steps(
 
 
 def _step(model: Llama, tokens: Tensor) -> None:
-    model.loss(tokens, tokens).backward()
+    model(tokens, tokens).backward()
     model.zero_grad()

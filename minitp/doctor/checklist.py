@@ -64,7 +64,7 @@ def warm_step(group: Group, scale: int) -> str:
         for mode in ("default", "error"):
             torch.cuda.set_sync_debug_mode(mode)
             try:
-                model.loss(tokens, tokens).backward()
+                model(tokens, tokens).backward()
                 clip_grad_norm_(model, 1.0)
                 optimiser.step()
                 optimiser.zero_grad()

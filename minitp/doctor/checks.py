@@ -101,7 +101,7 @@ def model(group: Group, scale: int) -> None:
     results = []
     for on, stage in ((Group(None, group.device, timeout=60), "megatron"), *((group, stage) for stage in stages)):
         llama = load_model("builtin", on, stage)
-        loss = llama.loss(tokens, labels)
+        loss = llama(tokens, labels)
         loss.backward()
         results.append((loss, full_gradients(llama)))
         assert_close(results[-1], results[0], rtol=1e-3, atol=1e-4, msg=lambda text: f"{stage}: {text}")  # noqa: B023

@@ -38,7 +38,7 @@ def compile_graph(
 
     # The caches' keys know nothing of our pass, and would mix its graphs up with plain Inductor's.
     with functorch_config.patch(enable_autograd_cache=False):
-        return compile_fx(module, inputs, inner, patches | {"fx_graph_cache": False})  # type: ignore[return-value]
+        return compile_fx(module, inputs, inner, patches | {"fx_graph_cache": False})
 
 
 def _as_it_is(direction: str) -> Callable[..., Any]:

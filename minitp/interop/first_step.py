@@ -160,7 +160,8 @@ def _backward(outputs: list[Tensor], grads: list[Tensor], leaves: list[Tensor], 
         leaves = leaves + [x for module in modules.values() for x in module.parameters(False) if x.requires_grad]
         nodes = replicated.upstream(replicated.nodes_of(outputs), lambda node: False)
         is_reentrant = any(node.name() == replicated.CHECKPOINT for node in nodes)
-        torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=True, inputs=None if is_reentrant else leaves)
+        roots, seeds = zip(*pairs, strict=True)
+        torch.autograd.backward(roots, seeds, retain_graph=True, inputs=None if is_reentrant else leaves)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from ..model import layers, lora, randomness
 from ..model.agreement import FirstBackward, check_replicated, check_same_values, name_call
 from ..model.layout import Split
 from ..ranks import Group
+from ..ranks.devices import say
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..ranks.group import check_is_group
@@ -25,6 +26,7 @@ from . import hugging_face
 from .conversion import check_convertible, is_conv1d, refuse_ties
 
 _numbers: "weakref.WeakKeyDictionary[Group, count[int]]" = weakref.WeakKeyDictionary()
+_told: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
 class _FromLinear(layers.SplitLinear):
@@ -93,6 +95,9 @@ class _FromLinear(layers.SplitLinear):
                 f"this {name}'s stage splits the sequence. Call minitp.split_sequence on the module that holds it."
             )
         if self.stage.splits_features and group.size > 1:
+            if not (self._is_in_region or group.rank or group in _told):
+                _told.add(group)
+                say("these layers are in no split_sequence, so nothing compares them with the unsharded model.")
             hugging_face.refuse_to_collect("attentions", "heads")
         if self.stage.splits_tokens and group.size > 1:
             hugging_face.refuse_to_collect("hidden_states", "tokens")

@@ -89,7 +89,7 @@ def _leaf(parameter: Tensor, is_split: bool, cast: Callable[..., Tensor]) -> Ten
     """Frozen parameters get gradients too, since they may be trained later. What FSDP has cut is gathered."""
     values = whole(parameter.local if isinstance(parameter, Shard) else parameter).detach()
     values = cast(values, is_dtensor(parameter))
-    leaf = nn.Parameter(
+    leaf: Any = nn.Parameter(
         Shard(values, parameter.sharding) if isinstance(parameter, Shard) else values, values.is_floating_point()
     )
     if isinstance(leaf, Shard) and not is_split:
@@ -101,7 +101,9 @@ def _prepare(module: Any, is_split: bool) -> None:
     if isinstance(module, _FromLinear):
         module._originals, module._first_backward = {}, FirstBackward()
         if not is_split:  # under a checkpoint, so that only one layer's whole weight exists at a time
-            module.forward = partial(checkpoint, _linear, module, use_reentrant=False, preserve_rng_state=False)
+            vars(module)["forward"] = partial(
+                checkpoint, _linear, module, use_reentrant=False, preserve_rng_state=False
+            )
     elif lora.is_lora(module) and not is_split:
         vars(module).pop("forward", None)
     elif (inner := torch_internals.uncompiled(module)) is not module:

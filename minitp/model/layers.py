@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..ranks.eager import eager
 from ..shards import Shard, Sharding, stored
-from ..shards.tensor import SumSharedRows, is_dtensor
+from ..shards.tensor import SumSharedRows, is_dtensor, whole
 from ..stages import Stage
 from ..stages.collectives import ScatterTokens, SumGradients, SumPartials
 from ..stages.microbatches import scheduler_of
@@ -60,27 +60,30 @@ class SplitLayer(nn.Module):
         """This rank's values, for use in `forward`. Their gradient will be complete."""
         if (prepared := self.prepared(name)) is not None:
             return prepared
-        tensor, group = getattr(self, name), self.stage.group_for_collectives
+        tensor = getattr(self, name)
         if not isinstance(tensor, Shard):
-            return SumGradients.apply(tensor, group) if self.sees_a_part else tensor
-        local = tensor.unsummed()
-        return SumSharedRows.apply(local, group, tensor.sharding) if self.is_partial(name) else local
+            return SumGradients.apply(tensor, self.stage.group_for_collectives) if self.sees_a_part else tensor
+        local, sharding = tensor.unsummed(), tensor.sharding
+        return SumSharedRows.apply(local, self.stage.group_for_collectives, sharding) if sharding.shared else local
 
     def prepared(self, name: str) -> Tensor | None:
         """What all microbatches of this step use in place of the parameter. See `StepParameters`."""
-        scheduler = scheduler_of(self.stage)
-        source, prepared = scheduler.prepared.get((self, name), (None, None)) if scheduler else (None, None)
+        if (scheduler := scheduler_of(self.stage)) is None:
+            return None
+        source, prepared = scheduler.prepared.get((self, name), (None, None))
         return prepared if source is getattr(self, name) else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         before = torch_internals.parameters(self).get(name) if isinstance(value, nn.Parameter) else None
         if isinstance(before, Shard) and not isinstance(value, Shard):
-            if is_dtensor(value):
-                from ..shards.fsdp import adopt
+            if not is_dtensor(value):
+                raise ValueError(
+                    f"a split layer's {name} cannot be replaced by a whole parameter, nor tied to one. Copy the values "
+                    f"with layer.{name}.data = whole."
+                )
+            from ..shards.fsdp import adopt
 
-                value = adopt(value, before)
-            else:  # a whole tensor, as `load_state_dict(assign=True)` gives. Each rank takes its share.
-                value = nn.Parameter(before.holding(value), value.requires_grad)
+            value = adopt(value, before)
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -92,8 +95,12 @@ class SplitLayer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, like in self.named_parameters(recurse=False):
-            if isinstance(like, Shard) and stored.is_part_of(x := state_dict.get(prefix + name), like):
-                state_dict[prefix + name] = stored.restore(x, like, prefix + name)
+            x = state_dict.get(key := prefix + name)
+            if isinstance(like, Shard) and isinstance(x, Tensor) and not isinstance(x, Shard):
+                if stored.is_part_of(x, like):
+                    state_dict[key] = stored.restore(x, like, key)
+                elif x.shape == like.shape:
+                    state_dict[key] = like.holding(whole(x))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
@@ -112,12 +119,12 @@ class SplitLinear(SplitLayer):
     def __init__(self, stage: Stage, inputs: int, outputs: int, kind: type = nn.Linear) -> None:
         super().__init__(stage)
         self.in_features, self.out_features, self.bias = inputs, outputs, None
-        self.__class__, self.is_transposed = _also(type(self), kind), kind not in (nn.Linear, nn.Module)
+        ours: Any = type(self)
+        self.__class__, self.is_transposed = _also(ours, kind), kind not in (nn.Linear, nn.Module)
 
     def declare_weight(self, outputs: int | Split | list[Split], inputs: int | Split) -> None:
         self.declare("weight", *((inputs, outputs) if self.is_transposed else (outputs, inputs)))
 
-    @eager
     def matrix(self) -> Tensor:
         """[inputs, outputs], as a stage takes it."""
         if (prepared := self.prepared("weight")) is not None:
@@ -136,7 +143,7 @@ class SplitLinear(SplitLayer):
 
 
 @cache
-def _also(ours: type, kind: type) -> Any:
+def _also(ours: Any, kind: type) -> Any:
     return type(ours.__name__, (ours, kind), {"__module__": ours.__module__})
 
 

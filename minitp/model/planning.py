@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..ranks.timing import interleave
+from ..shards import Shard
 from ..shards.tensor import is_dtensor
 from ..stages import Stage
 from ..stages.async_tp import Async
@@ -135,10 +136,12 @@ def _first_blocks(model: "Llama") -> "Llama":
     twin = type(model)(short, copy.copy(model.stage))
     twin.train(model.training).model.recompute = model.model.recompute
     for name, parameter in list(twin.named_parameters(remove_duplicate=False)):
-        values, path, _, kind = originals.get(name), *name.rpartition(".")
+        path, _, kind = name.rpartition(".")
+        values: Tensor | None = originals.get(name)
         is_trained = values is None or values.requires_grad
         if values is None or ".layers." not in name or is_dtensor(values):  # or an adapter, or FSDP, is in the way
             values = builtin.whole_tensor(name, list(parameter.shape)).to(model.stage.group.device, dtype)
+            values = parameter.holding(values) if isinstance(parameter, Shard) else values
         setattr(twin.get_submodule(path), kind, nn.Parameter(values.detach(), is_trained))
     for module in twin.modules():
         torch_internals.replace_call(module, module.forward)

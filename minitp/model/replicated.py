@@ -98,7 +98,7 @@ def has_been_summed(x: Tensor) -> bool:
 def parameters_before(inputs: object) -> list[Tensor]:
     """Those that `inputs` have met on this rank's tokens, since the last stretch that was walked."""
 
-    def is_end(node: Node) -> bool:
+    def is_end(node: Any) -> bool:
         return _SEEN in node.metadata or node.name() in ("_KeepOurTokensBackward", CHECKPOINT, *_COMPLETE)
 
     leaves = (node for node in upstream(nodes_of(inputs), is_end) if not _is_summed(node))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import torch_internals
 from ..ranks import Group
 from ..ranks.monitor import Span
 from .files import read_text
@@ -38,7 +39,7 @@ def torch_collectives(
     name, moment = marker
     mark = next(event for event in events if event.sort == "host" and event.name == name)
     rebase(events, (mark.start + mark.end) / 2 - 1e6 * moment)
-    configs = dist.distributed_c10d._get_all_pg_configs()
+    configs = torch_internals.process_group_configs()
     work = read_work(
         events, Groups({"rank": dist.get_rank(), "world_size": dist.get_world_size(), "pg_config": configs})
     )

@@ -46,7 +46,7 @@ def adopt(given: DTensor, before: Shard) -> Tensor:
     return vars(given)["minitp"]
 
 
-class FullySharded(torch_internals.DTensorParts, Shard, DTensor):
+class FullySharded(torch_internals.DTensorParts, Shard, DTensor):  # type: ignore[misc]
     """A Shard whose `local` is a DTensor. FSDP takes nothing but a DTensor for its own, so it is one too."""
 
     @property  # type: ignore[override]
@@ -57,16 +57,16 @@ class FullySharded(torch_internals.DTensorParts, Shard, DTensor):
     def local(self, local: DTensor) -> None:
         self.part, self.spec = torch_internals.dtensor_parts(local)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         return super().grad
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        Tensor.grad.__set__(self, Shard(grad, self.sharding) if type(grad) is DTensor else grad)  # type: ignore[attr-defined]
+        Tensor.grad.__set__(self, Shard(grad, self.sharding) if type(grad) is DTensor else grad)  # type: ignore[union-attr]
 
     def to_local(self) -> Tensor:  # type: ignore[override]
-        return self.part
+        return super().to_local().to_local()  # type: ignore[attr-defined]
 
     def redistribute(self, device_mesh: Any = None, placements: Any = (), **options: Any) -> DTensor:
         """As `StateDictOptions(full_state_dict=True)` calls it."""

@@ -29,8 +29,8 @@ _NEW = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 
 _REFUSED = (
     " would need the whole tensor, and this one is only this rank's shard. Call .full_tensor() on every rank for the "
-    "whole, or .to_local() for this rank's part. A module has to call a split layer, and not multiply by its weight. An "
-    "optimiser has to work element by element, as AdamW does."
+    "whole, or .to_local() for this rank's part. A module has to call a split layer, and not multiply by its weight. "
+    "An optimiser has to work element by element, as AdamW does."
 )
 
 _placed: list[tuple[Tensor, Shard]] = []  # plain tensors that the call in progress has found to be stored shards
@@ -145,14 +145,15 @@ def _on_lists(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _localise(operands: list[Any], outs: list[Tensor]) -> tuple[list[Any], Shard | None]:
     """What an elementwise operator works on here, and a Shard like its result. That is None if the result is whole."""
-    shards = [x for x in (*outs, *operands) if isinstance(x, Shard)]
-    if not shards:
-        return operands, None
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    if any(x.dim() and not isinstance(x, Shard) for x in tensors):
-        placed = {id(x): _place(x, shards[0], any(x is out for out in outs)) for x in tensors}
-        operands, outs, tensors = ([placed.get(id(x), x) for x in each] for each in (operands, outs, tensors))
+    if not (shards := [x for x in tensors if isinstance(x, Shard)]):
+        return operands, None
+    if len(shards) == len(tensors) and all(_is_like(x, shards[0]) for x in shards[1:]):  # as in an optimiser's step
+        _count_change(outs)
+        return [x.local if isinstance(x, Shard) else x for x in operands], shards[0]
 
+    placed = {id(x): _place(x, shards[0], any(x is out for out in outs)) for x in tensors}
+    operands, outs, tensors = ([placed.get(id(x), x) for x in each] for each in (operands, outs, tensors))
     shapes = {x.shape for x in tensors if x.dim()}
     shape = torch.broadcast_shapes(*shapes) if len(shapes) != 1 else shapes.pop()
     like = next((x for x in outs[:1] or shards if isinstance(x, Shard) and x.shape == shape), None)
@@ -160,8 +161,18 @@ def _localise(operands: list[Any], outs: list[Tensor]) -> tuple[list[Any], Shard
         raise ValueError(f"a result of {list(shape)} does not fit the shard of {list(outs[0].shape)} that it goes to.")
     if like is None:
         return [whole(x) for x in operands], None
-    torch.autograd.graph.increment_version([piece(out) for out in outs])  # below autograd, nothing else does
+    _count_change(outs)
     return [_part(x, like) if isinstance(x, Tensor) else x for x in operands], like
+
+
+def _is_like(x: Shard, other: Shard) -> bool:
+    return (x.sharding is other.sharding or x.sharding == other.sharding) and x.shape == other.shape
+
+
+def _count_change(outs: list[Tensor]) -> None:
+    """So that backward notices a weight that has changed since forward. Beneath autograd, nothing else counts."""
+    if outs:
+        torch.autograd.graph.increment_version(map(piece, outs))
 
 
 def _place(x: Tensor, like: Shard, is_written: bool) -> Tensor:
@@ -173,7 +184,7 @@ def _place(x: Tensor, like: Shard, is_written: bool) -> Tensor:
 
 
 def _part(x: Tensor, like: Shard) -> Tensor:
-    if isinstance(x, Shard) and x.sharding == like.sharding and x.shape == like.shape:
+    if isinstance(x, Shard) and _is_like(x, like):
         return x.local
     if (x := whole(x)).dim() == 0:
         return x

@@ -58,7 +58,7 @@ class Sharding:
 
     def gather(self, local: Tensor) -> Tensor:
         """The whole tensor, as a new one. Every rank calls it."""
-        placed = []
+        placed: list[tuple[range, Tensor]] = []
         for runs, received in zip(self.owned, self.exchange(self.own(local)), strict=True):
             if runs:
                 placed += zip(runs, received.split([*map(len, runs)], self.dim), strict=True)

@@ -76,7 +76,10 @@ class Shard(Tensor):
             return operators.call(func, args, kwargs or {})
 
     @classmethod
+    @eager
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if torch_internals.is_faking() and func is not torch.ops.aten.detach.default:
+            raise torch_internals.UnsupportedOperator(func)  # a graph break: no graph could hold our collectives
         return operators.rule_for(func)(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Sharding]:
@@ -86,7 +89,7 @@ class Shard(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], sharding: Sharding, shape: Any, strides: Any) -> "Shard":
         return Shard(inner["local"], sharding, torch.empty_strided(shape, strides, device="meta"))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return super().data
 
@@ -110,6 +113,10 @@ class Shard(Tensor):
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
 
+    def share_memory_(self) -> "Shard":
+        piece(self).share_memory_()
+        return self
+
     def numpy(self, **options: Any) -> Any:
         return self._alone().numpy(**options)
 
@@ -131,6 +138,9 @@ class Shard(Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.detach().clone()

@@ -10,14 +10,16 @@ from torch import Tensor
 from .sharding import Sharding
 from .tensor import Shard, is_dtensor
 
-_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "detach", "as_strided"}
-VIEWS = _RESHAPES | {"t", "transpose", "permute", "slice", "select"}
+_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "as_strided"}
+VIEWS = _RESHAPES | {"detach", "t", "transpose", "permute", "slice", "select"}
 
 
 def view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     shard, name = args[0], func.overloadpacket.__name__
-    blank = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device="meta")
-    like = func(blank, *args[1:], **kwargs)  # it checks the arguments, and has the view's shape and strides
+    like = shard
+    if name != "detach":  # this checks the arguments, and gives the view's shape and strides
+        blank = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device="meta")
+        like = func(blank, *args[1:], **kwargs)
     if (parts := _parts(name.removesuffix("_"), shard, like, args[1:])) is None:
         return None
     with torch.inference_mode(shard.is_inference()):  # or autograd could not link the view to its base
@@ -30,6 +32,8 @@ def view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | N
 
 def _parts(name: str, shard: Shard, like: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, Sharding] | None:
     local, sharding = shard.local, shard.sharding
+    if name == "detach":
+        return local, sharding
     if name == "as_strided" and ((like.shape, like.stride()) != (shard.shape, shard.stride()) or like.storage_offset()):
         return None
     if like.dtype != shard.dtype:

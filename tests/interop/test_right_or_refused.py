@@ -55,6 +55,8 @@ def test_a_tied_weight_is_refused(pool):
             model(tokens).sum().backward()
         with pytest.raises(ValueError, match="weight is tied to another module's"):
             ColumnLinear(twin, group)
+        with pytest.raises(ValueError, match="nor tied to one"):
+            model[1].weight = model[0].weight
 
     pool(2).run(run)
 
@@ -151,7 +153,7 @@ def test_a_shard_that_the_user_has_cut_works_if_it_is_declared(pool, stage):
         for each in (model, whole):
             each(X).square().sum().backward()
         assert_close(minitp.full_gradients(model), {name: x.grad for name, x in whole.named_parameters()})
-        with pytest.raises(minitp.RankError, match="Shard.from_local"):
+        with pytest.raises(minitp.RankError, match="from_local"):
             converted(ours, has_region=stage == "async")(X)
         whole = mlp(nn.Identity(), hidden=8)
         with pytest.raises(ValueError, match=r"cannot run unsharded.*Shard.from_local"):

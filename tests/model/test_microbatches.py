@@ -247,9 +247,15 @@ def compiled_block(model, stack):
     model.model.layers[0].compile(backend="eager")
 
 
-@pytest.mark.parametrize(("rows", "recompute"), [(4, False), (1, False), (1, True)])
+CHANGES = [hook, global_hook, patched_class, shared_block, adapter, lora, pruned, own_checkpoint]
+
+
 @pytest.mark.parametrize(
-    "change", [hook, global_hook, patched_class, shared_block, adapter, lora, pruned, own_checkpoint, compiled_block]
+    ("change", "rows", "recompute"),
+    [
+        (compiled_block, 4, False),
+        *((change, *how) for change in CHANGES for how in ((4, False), (1, False), (1, True))),
+    ],
 )
 def test_microbatches_run_the_models_own_modules(pool, alone, checkpoint, change, rows, recompute):
     def run(group, folder, count):

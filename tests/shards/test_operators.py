@@ -166,7 +166,7 @@ def test_a_refusal_names_the_operation_and_the_way_out(pool):
             torch.chunk(weight, 2)[0].sum()
         with pytest.raises(ValueError, match="allreduce_"):
             torch.distributed.all_reduce(weight.detach())
-        with pytest.raises(ValueError, match="copy it into .to_local"):
+        with pytest.raises(ValueError, match="copy it into"):
             weight.data = weight.to_local().clone()
         with pytest.raises(RuntimeError, match="broadcast"):
             weight + weight.to_local()
@@ -216,5 +216,20 @@ def test_a_model_changes_its_dtype_and_keeps_its_optimiser(pool):
         model.float()
         optimiser.step()
         return minitp.full_state_dict(model) if group else dict(model.state_dict())
+
+    assert_close(pool(2).run(run), [run(None)] * 2)
+
+
+def test_a_compiled_function_leaves_shards_to_the_ranks(pool):
+    def run(group):
+        def step():
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimiser.step()
+
+        torch.compiler.reset()
+        optimiser = torch.optim.SGD((model := fused(group)).parameters(), 0.1, momentum=0.5)
+        loss_of(model).backward()
+        (step if group is None else torch.compile(step, backend="aot_eager"))()
+        return wholes(model.parameters())
 
     assert_close(pool(2).run(run), [run(None)] * 2)

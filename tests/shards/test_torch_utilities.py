@@ -66,7 +66,7 @@ def test_every_optimiser(pool, size):
 
     def run(group):
         refused = set()
-        for name, options in ((name, options) for name in OPTIMISERS for options in ways_of(name)):
+        for name, options in ((each, options) for each in OPTIMISERS for options in ways_of(each)):
             if (found := outcome(train, group, name, options)) is None:
                 refused.add(name)
             else:

@@ -192,7 +192,6 @@ def test_a_bad_text_is_named(command, tiny, tmp_path, content, message):
         ("train --regather --stage naive", "need --stage ring or async"),
         ("train --fsdp 3", "--fsdp must be from 1 to 2"),
         ("train --fsdp 2 --batch 3", "has to divide both the 2 ranks and --batch 3"),
-        ("train --fsdp 2 --microbatches 2", "cannot go with --fsdp"),
         ("train --device tpu", "--device must be"),
         ("train --steps 0", "--steps must be from 1"),
         ("train --lr nan", "--lr must be"),

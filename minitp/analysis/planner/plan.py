@@ -128,7 +128,7 @@ class Plan:
                 "So many GPUs need more tokens in a step, or pipeline parallelism."
             )
         if best["fits"] and best["microbatches"] > 1 and best["fsdp"] > 1:
-            cautions.append("minitp cannot yet run microbatches under FSDP: those rows show what doing so would give.")
+            cautions.append("Under FSDP, minitp's microbatches meet after every block, which these rows leave out.")
         return cautions
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ...ranks import Group
 from ...ranks.errors import describe
-from ...torch_internals import tree_leaves
+from ...torch_internals import schema, tree_leaves
 from .exercise import Mistake
 
 _TORCH = os.path.join(Path(torch.__file__).parent, "")
@@ -66,7 +66,7 @@ def _intercepted(handle: Callable[..., Any]) -> Iterator[None]:
 def _count_and_run(group: Group, collective: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     written = tree_leaves(args[0])
     if not _is_minitps_own() and not any(tensor.is_meta for tensor in written):
-        given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
+        given = dict(zip((argument.name for argument in schema(operator).arguments), args, strict=False))
         members = dist.ProcessGroup.unbox(given["process_group"])
         if collective != "recv" and members.size() == group.size:
             # Ranks that disagree get an error that says so, where gloo would hang or crash.

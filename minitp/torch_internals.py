@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 NAMES = {
     # Autograd and autocast
@@ -22,13 +23,10 @@ NAMES = {
     "will_backward_reach": "torch._C:_will_engine_execute_node",
     # Tensors, operators and the dispatcher
     "assert_async": "torch:_assert_async",
-    "CachedMode": "torch.utils.checkpoint:_CachedTorchDispatchMode",
-    "CachingMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
     "count_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
-    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "has_storage": "torch._C:_has_storage",
     "OpNamespace": "torch._ops:_OpNamespace",
     "OpOverload": "torch._ops:OpOverload",
@@ -76,6 +74,11 @@ def make_wrapper_subclass(*args: Any, **options: Any) -> Any:
 def is_faking() -> bool:
     """Whether torch.compile is working out an operator's result on fake tensors."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_checkpointing_selectively() -> bool:
+    kinds = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+    return any(isinstance(mode, kinds) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack())
 
 
 def schema(operator: Any) -> Any:

@@ -55,6 +55,8 @@ def test_this_torch_has_the_private_attributes():
     assert torch_internals.version(x.detach().add_(1)) == 1
     assert torch_internals.schema(torch.ops.aten.t.default).name == "aten::t"
     assert not torch_internals.is_forward_ad_active()
+    assert not torch_internals.is_faking()
+    assert not torch_internals.is_checkpointing_selectively()
     assert torch_internals.uncompiled(torch.compile(module, backend="eager")) is module
     torch_internals.replace_call(module, abs)
     assert module(-1) == 1

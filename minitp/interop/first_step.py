@@ -16,7 +16,6 @@ from ..ranks import RankError
 from ..ranks.eager import eager
 from ..stages import Stage
 from ..stages.collectives import SumGradients
-from ..stages.operators import is_checkpointing_selectively
 from .comparison import Comparison, Run, floats_in, tolerance_for, upstream_gradients
 from .rehearsal import rehearsing
 
@@ -40,8 +39,8 @@ class FirstStep:
             return
         if group.transport.on_gpu and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"the first step checks itself, so run one before you capture a CUDA graph. {_SKIP}")
-        hidden = torch_internals.disable_dispatch_modes() if is_checkpointing_selectively() else nullcontext()
-        with unobserved(group), hidden:
+        is_cached = torch_internals.is_checkpointing_selectively()
+        with unobserved(group), torch_internals.disable_dispatch_modes() if is_cached else nullcontext():
             self._compare([module, *self._rest], (args, kwargs))
         if self._stage.splits_tokens and torch.is_grad_enabled():
             self._watch_parameters([module, *self._rest], args[:1])

@@ -12,10 +12,11 @@ from ..model.agreement import FROM_THE_LOSS, check_replicated, check_same_values
 from ..model.layers import SplitLayer
 from ..model.replicated import nodes_of, sum_over_tokens
 from ..ranks import Group
+from ..ranks.backward_order import numbered
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..stages import Stage
-from ..stages.autograd import first_order, numbered
+from ..stages.autograd import first_order
 from . import hugging_face
 from .first_step import FirstStep
 from .from_linear import ColumnLinear, RowLinear, _FromLinear

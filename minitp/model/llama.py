@@ -215,9 +215,10 @@ class Llama(lora.Parent):
 
     @eager
     def _prepare_additions(self) -> bool:
-        """Whether the user has added parameters, such as an adapter's. Those have to get complete gradients too."""
+        """Whether an adapter or a hook may bring in parameters of the user's. Those need complete gradients too."""
         modules = [*self.modules()]
-        if not any(any(torch_internals.parameters(each)) for each in modules if not isinstance(each, SplitLayer)):
+        has_hooks = torch_internals.has_global_hooks() or any(map(torch_internals.has_hooks, modules))
+        if not (has_hooks or any(torch_internals.parameters(x) for x in modules if not isinstance(x, SplitLayer))):
             return False
         lora.adapt(self)
         for layer in modules:

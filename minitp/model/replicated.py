@@ -18,7 +18,7 @@ from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..stages.autograd import first_order
-from .agreement import check_same_values, name_call
+from .agreement import check_same_values, checksum, name_call
 
 _SUM, CHECKPOINT, _SEEN = "SumGradientsBackward", "CheckpointFunctionBackward", "minitp"
 _COMPLETE = {_SUM, "_ToLocalBackward", "_StartSumsBackward"}  # what flows on from these needs no sum
@@ -35,7 +35,10 @@ def sum_over_tokens(result: object, since: int, given: Sequence[Node], module: n
         return is_new and node.name() not in _COMPLETE and node.name() not in _WHOLE
 
     def needs_sum(node: Any) -> bool:
-        return not (node in given or is_inside(node) or _SEEN in node.metadata or _is_summed(node))
+        if node in given or is_inside(node) or _SEEN in node.metadata or _is_summed(node):
+            return False
+        leaf = getattr(node, "variable", None)
+        return leaf is None or isinstance(leaf, nn.Parameter) or _is_replicated(leaf, group)
 
     inside = filter(is_inside, upstream(nodes_of(result), lambda node: not is_inside(node)))
     _sum_edges(inside, needs_sum, module, group)
@@ -63,15 +66,19 @@ def sum_over_heads(x: Tensor, group: Group) -> None:
     def needs_sum(node: Any) -> bool:
         if not is_end(node) or _is_summed(node):
             return False
-        if not isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-            # A reentrant checkpoint makes leaves of its inputs, which may be this rank's heads.
-            return leaf is None or node in whole or torch_internals.current_backward_pass() < 0
-        if leaf not in _compared:
-            check_same_values([leaf], group, f"a parameter between a column and a row layer, {describe(leaf)}")
-            _compared[leaf] = True
-        return True
+        return node in whole or not hasattr(node, "variable") or _is_replicated(node.variable, group)
 
     _sum_edges((node for node in upstream([x.grad_fn], is_end) if not is_end(node)), needs_sum, nn.Module(), group)
+
+
+def _is_replicated(leaf: Tensor, group: Group) -> bool:
+    """A plain parameter has to be. Another leaf may hold this rank's activations, as a reentrant checkpoint's do."""
+    if leaf not in _compared and isinstance(leaf, nn.Parameter):
+        check_same_values([leaf], group, f"a parameter between a column and a row layer, {describe(leaf)}")
+        _compared[leaf] = True
+    elif leaf not in _compared:
+        _compared[leaf] = len(set(group.control.agree("a tensor that needs a gradient", checksum([leaf])))) == 1
+    return _compared[leaf]
 
 
 def _is_summed(node: Any) -> bool:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..ranks import Group
+from ..ranks.backward_order import numbered
 from ..ranks.eager import eager
-from ..stages.autograd import first_order, numbered
+from ..stages.autograd import first_order
 from .sharding import Sharding, with_entry
 
 

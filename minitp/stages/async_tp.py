@@ -18,7 +18,7 @@ from ..p2p.transport import over_symmetric_memory
 from ..ranks import Group
 from ..ranks.errors import described
 from ..ranks.sums import is_half
-from ..torch_internals import count_dispatch_modes
+from ..torch_internals import count_dispatch_modes, is_checkpointing_selectively
 from . import operators
 from .fused import Arrival, FusedStage, Product, TokenSum, multiply_all, sum_of_products, sum_over_tokens
 
@@ -53,7 +53,7 @@ class Async(FusedStage):
         """A selective checkpoint can save only what passes through torch's dispatcher."""
         if torch.compiler.is_compiling() or not count_dispatch_modes():
             return False
-        return type(self) is Async and self.group.transport.has_values and operators.is_checkpointing_selectively()
+        return type(self) is Async and self.group.transport.has_values and is_checkpointing_selectively()
 
     def gather_and_multiply(self, shard: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         return self._gather(shard, weights, [])

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..ranks.eager import eager
 
 T = TypeVar("T")
-Function = TypeVar("Function", bound=torch.autograd.Function)
 
 
 def first_order(backward: Callable[..., T]) -> Callable[..., T]:
@@ -23,31 +22,6 @@ def first_order(backward: Callable[..., T]) -> Callable[..., T]:
         return backward(*args)
 
     return eager(checked)
-
-
-def numbered(function: type[Function]) -> type[Function]:
-    """For an autograd function that communicates. Its backward tells the other ranks which forward call it belongs to.
-
-    Otherwise, ranks that call backward on two graphs in different orders would mix the gradients of equal shapes.
-    """
-    forward, backward = function.forward, function.backward
-
-    @functools.wraps(forward)
-    def counting(ctx: Any, *args: Any) -> Any:
-        ctx.control = next(getattr(arg, "group", arg) for arg in args if not isinstance(arg, Tensor)).control
-        ctx.number = ctx.control.calls
-        return forward(ctx, *args)
-
-    @functools.wraps(backward)
-    def naming(ctx: Any, *grads: Any) -> Any:
-        ctx.control.during = f", in the backward of call {ctx.number} (all ranks must run backward in one order)"
-        try:
-            return backward(ctx, *grads)
-        finally:
-            ctx.control.during = ""
-
-    function.forward, function.backward = staticmethod(eager(counting)), staticmethod(eager(naming))  # type: ignore[method-assign]
-    return function
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..ranks import Group
-from .autograd import first_order, numbered
+from ..ranks.backward_order import numbered
+from .autograd import first_order
 
 __all__ = ["GatherFeatures", "GatherTokens", "ScatterTokens", "SumGradients", "SumPartials"]
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
+from ..ranks.backward_order import numbered
 from ..ranks.eager import eager
 from ..ranks.sums import sum_partials
-from .autograd import autocast, first_order, numbered
+from .autograd import autocast, first_order
 from .stage import Stage
 
 __all__ = ["FusedStage"]

@@ -21,7 +21,8 @@ from torch.autograd.graph import Node
 
 from .. import torch_internals
 from ..ranks import turns
-from .autograd import autocast, first_order, numbered
+from ..ranks.backward_order import numbered
+from .autograd import autocast, first_order
 from .fused import Arrival, FusedStage, sum_of_products
 from .stage import Stage
 

@@ -4,13 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ranks import Group
-from ..torch_internals import CachedMode, CachingMode, dispatch_modes
 from .autograd import autocast
-
-
-def is_checkpointing_selectively() -> bool:
-    kinds = CachingMode, CachedMode
-    return any(isinstance(mode, kinds) for mode in dispatch_modes())
 
 
 def column(x: Tensor, weights: list[Tensor], group: Group, chunks: int | None) -> list[Tensor]:

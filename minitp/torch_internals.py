@@ -5,6 +5,7 @@ Each is looked up at its first use, because some lie in torch's compiler, which 
 
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +58,9 @@ NAMES = {
 }
 
 
+forward_ad_level = partial(getattr, torch.autograd.forward_ad, "_current_level")  # -1 outside forward-mode AD
+
+
 def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
@@ -94,10 +98,6 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def is_forward_ad_active() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
 def gradient_hooks(x: Tensor) -> list[object]:
     return [*(x._backward_hooks or {}).values(), *(x._post_accumulate_grad_hooks or {}).values()]
 
@@ -105,10 +105,6 @@ def gradient_hooks(x: Tensor) -> list[object]:
 def parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own, with none of `named_parameters`' generators."""
     return module._parameters
-
-
-def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
-    return [module._parameters, module._buffers]
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

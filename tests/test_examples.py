@@ -119,7 +119,9 @@ def test_training_under_two_torchrun_agents_equals_the_unsplit_run(two_agents, a
 def test_a_plain_script_follows_one_process_from_scratch_and_across_a_checkpoint(pool, tmp_path):
     def run(group, *options):
         with redirect_stdout(io.StringIO()) as printed:
-            runpy.run_path(EXAMPLES / "plain_training.py")["main"](["--from-scratch", f"--model={tmp_path}", *options])
+            runpy.run_path(str(EXAMPLES / "plain_training.py"))["main"](
+                ["--from-scratch", f"--model={tmp_path}", *options]
+            )
         return [float(number) for number in re.findall(r"\d+\.\d+", printed.getvalue())]
 
     write_tiny_llama(tmp_path)

@@ -50,11 +50,11 @@ def test_this_torch_has_the_private_attributes():
     x.register_hook(print)
     assert torch_internals.forward_hooks(module) == torch_internals.gradient_hooks(x) == [print]
     assert (torch_internals.has_hooks(module), torch_internals.has_global_hooks()) == (True, False)
-    assert torch_internals.tensor_tables(module) == [torch_internals.parameters(module), {}]
+    assert [*torch_internals.parameters(module)] == ["weight", "bias"]
     assert torch_internals.next_sequence_number() == torch_internals.sequence_number((x * 2).grad_fn)
     assert torch_internals.version(x.detach().add_(1)) == 1
     assert torch_internals.schema(torch.ops.aten.t.default).name == "aten::t"
-    assert not torch_internals.is_forward_ad_active()
+    assert torch_internals.forward_ad_level() == -1
     assert not torch_internals.is_faking()
     assert not torch_internals.is_checkpointing_selectively()
     assert torch_internals.uncompiled(torch.compile(module, backend="eager")) is module

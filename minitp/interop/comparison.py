@@ -1,7 +1,7 @@
 """Compare a split run with an unsplit one, and say where and why they part. Every rank comes to the same verdict."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ class Run:
     outputs: list[Tensor]
     modules: dict[str, tuple[nn.Module, Tensor]]  # each one's first output, in the order in which they end
     gradients: dict[str, Tensor | None]
+    buffers: dict[str, Tensor] = field(default_factory=dict)
 
 
 def floats_in(result: object) -> list[Tensor]:
@@ -49,10 +50,17 @@ class Comparison:
             return f"the two give {len(ours.outputs)} and {len(theirs.outputs)} floating-point tensors."
         for pair in zip(ours.outputs, theirs.outputs, strict=True):
             if problem := self.problem(*pair):
+                if not pair[1].dim() and pair[1] is not theirs.outputs[0]:
+                    return f"a scalar that it gives or keeps {problem}. It is likely a loss of only this rank's tokens."
                 return f"the output {problem}. {self._first_wrong_module(ours, theirs)}"
+        for name, buffer in theirs.buffers.items():
+            kept = ours.buffers.get(name, buffer)
+            are_alike = all(self.group.control.agree(f"the buffer {name}", int(kept.shape == buffer.shape)))
+            if are_alike and (problem := self.problem(kept, buffer)):
+                return f"the buffer {name} {problem}. It is likely updated from only this rank's tokens or heads."
 
         # A gradient that is zero in theory, such as that of the keys' bias, is only rounding in practice.
-        norms = [float(piece(grad).norm()) for grad in theirs.gradients.values() if grad is not None]
+        norms = [float(piece(grad).to_dense().norm()) for grad in theirs.gradients.values() if grad is not None]
         floor = max(1e-3, self.tolerance) * max(norms, default=0.0)
         for name, expected in reversed(theirs.gradients.items()):  # roughly the order of backward
             found = ours.gradients[name]
@@ -74,7 +82,7 @@ class Comparison:
         error = math.inf
         if found.shape == expected.shape:
             are_alike = isinstance(found, Shard) and getattr(expected, "sharding", None) == found.sharding
-            a, b = (whole(x.local if are_alike else x).detach().cpu().double() for x in (found, expected))  # type: ignore[attr-defined]
+            a, b = (whole(x.local if are_alike else x).detach().to_dense().cpu().double() for x in (found, expected))  # type: ignore[attr-defined]
             apart = (a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0).norm().nan_to_num(math.inf, math.inf)
             error = float(apart) / max(float(b.nan_to_num(0, 0, 0).norm()), floor, 1e-30)
         return [*map(float, self.group.control.share("a comparison with the unsplit model", str(error)))]

@@ -44,7 +44,8 @@ def check_convertible(linear: nn.Module) -> None:
 def _tied(name: str) -> str:
     return (
         f"a converted linear's {name} is tied to another module's, and converting unties them. Leave it whole, or "
-        f"untie it yourself first: linear.{name} = nn.Parameter(linear.{name}.detach().clone())."
+        f"untie it first: linear.{name} = nn.Parameter(linear.{name}.detach().clone()). A tie made after converting "
+        "holds, and keeps that parameter whole on every rank."
     )
 
 

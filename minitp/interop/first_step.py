@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..model import replicated
-from ..model.agreement import check_replicated, checksum, unobserved
+from ..model.agreement import checksum, unobserved
 from ..ranks import RankError
 from ..ranks.eager import eager
 from ..stages import Stage
@@ -42,8 +41,6 @@ class FirstStep:
         is_cached = torch_internals.is_checkpointing_selectively()
         with unobserved(group), torch_internals.disable_dispatch_modes() if is_cached else nullcontext():
             self._compare([module, *self._rest], (args, kwargs))
-        if self._stage.splits_tokens and torch.is_grad_enabled():
-            self._watch_parameters([module, *self._rest], args[:1])
         self._checked.add(mode)
 
     def _compare(self, block: list[nn.Module], arguments: Any) -> None:
@@ -70,7 +67,11 @@ class FirstStep:
             raise
         except Exception as error:
             theirs, failure = Run([], {}, {}), error
-        ours = self._run(block, arguments, dtype, cut, theirs)  # what this raises, the real call would too
+        try:
+            ours = self._run(block, arguments, dtype, cut, theirs)
+        except Exception as error:  # which the real call would most likely raise too
+            error.add_note(f"This was raised while the first step checked itself, which runs no hooks. {_SKIP}")
+            raise
         if failure is not None:
             raise ValueError(
                 f"{self._names[0]} in split_sequence cannot run unsharded, so it cannot be checked: {failure!r}. It "
@@ -109,14 +110,16 @@ class FirstStep:
             for name, x in zip(self._names, block, strict=True)
             for path, each in x.named_modules(prefix=name)
         }
-        with rehearsing(modules, is_split, cast, group) as run:
+        with rehearsing(modules, is_split, cast, group) as (run, parameters):
             args, kwargs = torch_internals.tree_map_with_path(fresh, arguments)
             result = block[0](*args, **kwargs)
             for module in block[1:]:
                 result = module(result)
-            outputs = floats_in(result)
+            # A scalar that a module keeps, such as a router's loss, is on its way into the loss too.
+            kept = floats_in([[*vars(module).values()] for module in modules.values()])
+            outputs = floats_in(result) + [x for x in kept if not x.dim() and x.grad_fn is not None]
             grads = upstream_gradients(outputs) if theirs is None else self._match(outputs, theirs)
-            _backward(outputs, grads, [leaf for leaf, _ in leaves.values()], modules)
+            _backward(outputs, grads, [*(leaf for leaf, _ in leaves.values()), *parameters.values()])
         run.outputs = [y.detach() for y in outputs]
         for name, (leaf, is_cut) in leaves.items():
             run.gradients[name] = leaf.grad if is_split or not is_cut or leaf.grad is None else self._ours(leaf.grad)
@@ -133,30 +136,10 @@ class FirstStep:
     def _ours(self, x: Tensor) -> Tensor:
         return x.tensor_split(self._stage.group.size, self._dim)[self._stage.group.rank]
 
-    def _watch_parameters(self, block: list[nn.Module], inputs: object) -> None:
-        """What lies outside the blocks shows only in the real step."""
-        if strays := replicated.parameters_before(inputs):
-            raise ValueError(
-                f"a parameter of {list(strays[0].shape)} is used on this rank's tokens before {self._names[0]}, in no "
-                "module that split_sequence lists, so its gradient is not summed. List its module too, and call each "
-                "as module(x), not as module.forward(x)."
-            )
-        for name, module in zip(self._names, block, strict=True):
-            for path, parameter in module.named_parameters(name):
-                if type(parameter) is nn.Parameter and parameter.requires_grad:
-                    handle: list[Any] = []
-                    handle.append(parameter.register_hook(eager(partial(self._check_gradient, path, handle))))
 
-    def _check_gradient(self, name: str, handle: list[Any], grad: Tensor) -> None:
-        handle[0].remove()
-        with unobserved(self._stage.group):
-            check_replicated(grad, self._stage.group, f"the gradient that comes back from the loss to {name}")
-
-
-def _backward(outputs: list[Tensor], grads: list[Tensor], leaves: list[Tensor], modules: dict[str, nn.Module]) -> None:
+def _backward(outputs: list[Tensor], grads: list[Tensor], leaves: list[Tensor]) -> None:
     """It stops at the rehearsal's own tensors, unless a reentrant checkpoint forbids that."""
     if pairs := [(y, grad) for y, grad in zip(outputs, grads, strict=False) if y.requires_grad]:
-        leaves = leaves + [x for module in modules.values() for x in module.parameters(False) if x.requires_grad]
         nodes = replicated.upstream(replicated.nodes_of(outputs), lambda node: False)
         is_reentrant = any(node.name() == replicated.CHECKPOINT for node in nodes)
         roots, seeds = zip(*pairs, strict=True)

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..model import layers, lora, randomness
-from ..model.agreement import FirstBackward, check_replicated, check_same_values, name_call
+from ..model.agreement import check_replicated, check_same_values, name_call
+from ..model.first_backward import FirstBackward
 from ..model.layout import Split
 from ..ranks import Group
 from ..ranks.devices import say
@@ -19,7 +20,6 @@ from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..ranks.group import check_is_group
 from ..shards import Shard
-from ..shards.tensor import piece
 from ..stages import Stage, resolve_stage
 from ..stages.autograd import autocast
 from . import hugging_face
@@ -85,7 +85,7 @@ class _FromLinear(layers.SplitLinear):
         group.check_tensor(x)
         if weight.is_meta and group.transport.has_values:
             raise ValueError(f"this {name} is on the meta device. Call to_empty, and load the weights, first.")
-        if x.shape[-1:] != (features := piece(weight).shape[not self.is_transposed],):
+        if x.shape[-1:] != (features := self.shardings["weight"].local_shape[not self.is_transposed],):
             raise ValueError(
                 f"this rank's {name} takes {features} features, but got {describe(x)}. A RowLinear takes "
                 "what comes from ColumnLinears, and needs the same `heads` as they have."
@@ -101,6 +101,7 @@ class _FromLinear(layers.SplitLinear):
             hugging_face.refuse_to_collect("attentions", "heads")
         if self.stage.splits_tokens and group.size > 1:
             hugging_face.refuse_to_collect("hidden_states", "tokens")
+            hugging_face.refuse_to_collect("router_logits", "tokens")
 
 
 class ColumnLinear(_FromLinear, layers.ColumnLinear):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..model import lora, randomness
 from ..model.agreement import FROM_THE_LOSS, check_replicated, check_same_values
+from ..model.first_backward import FirstBackward
 from ..model.layers import SplitLayer
 from ..model.replicated import nodes_of, sum_over_tokens
 from ..ranks import Group
@@ -58,8 +59,11 @@ def split_sequence(*modules: nn.Module, dim: int = -2, check: bool = True) -> No
     for layer in layers:
         layer._is_in_region, layer._token_dim = True, dim if stage.splits_tokens else 0
 
+    tokens = _Tokens(stage.group_for_collectives, dim, modules[:-1])
     if stage.splits_tokens:
-        modules[0].register_forward_pre_hook(partial(_enter, stage.group_for_collectives, dim))
+        modules[0].register_forward_pre_hook(tokens.enter)
+        for module in modules[1:]:
+            module.register_forward_pre_hook(tokens.go_on)
     for block in _blocks(modules, stage) if check and group.size > 1 and group.transport.has_values else ():
         block[0].register_forward_pre_hook(FirstStep(block, modules, stage, dim), with_kwargs=True)
     for module in modules:
@@ -72,7 +76,7 @@ def split_sequence(*modules: nn.Module, dim: int = -2, check: bool = True) -> No
             hook = Ours(partial(hugging_face.show_whole_length, group.size, dim))
             module.register_forward_pre_hook(hook, with_kwargs=True)
     if stage.splits_tokens:
-        modules[-1].register_forward_hook(partial(_leave, stage.group_for_collectives, dim))
+        modules[-1].register_forward_hook(tokens.leave)
 
 
 def _blocks(modules: tuple[nn.Module, ...], stage: Stage) -> list[list[nn.Module]]:
@@ -109,21 +113,37 @@ class _Call:
             sum_over_tokens(result, self._since, given, module, self._stage.group_for_collectives)
 
 
-@eager
-def _enter(group: Group, dim: int, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    x = _activation(args[0] if args else None, dim, f"the first positional argument of {type(module).__name__}")
-    if x.shape[dim] % group.size:
-        raise ValueError(
-            f"cannot split {x.shape[dim]} tokens (dim {dim} of {describe(x)}) evenly over {group.size} ranks: pad them "
-            f"to {x.shape[dim] + -x.shape[dim] % group.size}, or use stage='megatron'."
-        )
-    check_replicated(x, group, f"the input of {type(module).__name__}")
-    return _KeepOurTokens.apply(x, group, dim), *args[1:]
+class _Tokens:
+    """The way into the region, from one of its modules to the next, and out."""
 
+    def __init__(self, group: Group, dim: int, earlier: tuple[nn.Module, ...]) -> None:
+        self._group, self._dim, self._since, self._first_backward = group, dim, 0, FirstBackward()
+        self._earlier = earlier
 
-@eager
-def _leave(group: Group, dim: int, module: nn.Module, args: tuple[Any, ...], y: Any) -> Tensor:
-    return _JoinTokens.apply(_activation(y, dim, f"the result of {type(module).__name__}"), group, dim)
+    @eager
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        group, dim = self._group, self._dim
+        x = _activation(args[0] if args else None, dim, f"the first positional argument of {type(module).__name__}")
+        if x.shape[dim] % group.size:
+            raise ValueError(
+                f"cannot split {x.shape[dim]} tokens (dim {dim} of {describe(x)}) evenly over {group.size} ranks: pad "
+                f"them to {x.shape[dim] + -x.shape[dim] % group.size}, or use stage='megatron'."
+            )
+        check_replicated(x, group, f"the input of {type(module).__name__}")
+        self._since = torch_internals.next_sequence_number()
+        return _KeepOurTokens.apply(x, group, dim), *args[1:]
+
+    @eager
+    def go_on(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """The model's own code, or a hook, may have used a parameter since the module before."""
+        sum_over_tokens(args[:1], self._since, (), nn.Module(), self._group)
+
+    @eager
+    def leave(self, module: nn.Module, args: tuple[Any, ...], y: Any) -> Tensor:
+        y = _activation(y, self._dim, f"the result of {type(module).__name__}")
+        listed = enumerate((*self._earlier, module))
+        parameters = (each for number, x in listed for each in x.named_parameters(f"{type(x).__name__}[{number}]"))
+        return self._first_backward.watch(_JoinTokens.apply(y, self._group, self._dim), self._group, parameters)
 
 
 def _refuse_whole_samples(module: nn.Module) -> None:

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import torch_internals
 from ..model import lora, randomness
-from ..model.agreement import FirstBackward
+from ..model.first_backward import FirstBackward
 from ..ranks import Group
 from ..shards import Shard
 from ..shards.tensor import is_dtensor, whole
@@ -48,33 +48,42 @@ class _Whole(Shard):
 @contextmanager
 def rehearsing(
     modules: dict[str, nn.Module], is_split: bool, cast: Callable[..., Tensor], group: Group
-) -> Iterator[Run]:
-    """Meanwhile each module works on a copy of its attributes. The Run gets their outputs and gradients."""
+) -> Iterator[tuple[Run, dict[str, Tensor]]]:
+    """Meanwhile each module works on a copy of its attributes. It gives a Run, and the parameters' copies."""
     run, leaves, copies = Run([], {}, {}), dict[str, Tensor](), dict[int, Any]()
+    modules = {name: each for name, each in modules.items() if not isinstance(each, torch.jit.ScriptModule)}
+    names = {id(x): path for name, each in modules.items() for path, x in each.named_parameters(name, recurse=False)}
     originals = {name: vars(module) for name, module in modules.items()}
     for layer in modules.values():
         if isinstance(layer, ColumnLinear) and not is_split:
             copies[id(layer.parts)] = layer.whole_parts  # wherever the user has kept this list
 
     def duplicate(name: str, value: Any) -> Any:
-        if id(value) not in copies and isinstance(value, nn.Parameter):
-            copies[id(value)] = leaves[name] = _leaf(value, is_split, cast)
-        elif id(value) not in copies and isinstance(value, Tensor):
-            copies[id(value)] = cast(value.detach()).clone()
-        return copies.get(id(value), copy.copy(value) if isinstance(value, list | dict | set) else value)
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, Tensor):
+            is_parameter = isinstance(value, nn.Parameter)
+            copies[id(value)] = _leaf(value, is_split, cast) if is_parameter else cast(value.detach()).clone()
+            leaves.update({names.get(id(value), name): copies[id(value)]} if is_parameter else {})
+        elif isinstance(value, list | dict):
+            copies[id(value)] = twin = copy.copy(value)
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if (new := duplicate(name, item)) is not item:
+                    twin[key] = new
+        return copies.get(id(value), copy.copy(value) if isinstance(value, set) else value)
 
     generators = {torch.default_generator, randomness.generator_of(group) or torch.default_generator}
     states = [each.get_state() for each in generators], random.getstate(), numpy.random.get_state()
     try:
         for name, module in modules.items():
             module.__dict__ = {key: duplicate(key, value) for key, value in originals[name].items()}
-            for table in torch_internals.tensor_tables(module):
-                table.update({key: duplicate(f"{name}.{key}", value) for key, value in table.items()})
             _prepare(module, is_split)
             torch_internals.replace_call(module, partial(_call, name, module, is_split, run))
         with _NoRandomness(generators):
-            yield run
+            yield run, {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
         run.gradients |= {name: leaf.grad for name, leaf in leaves.items()}
+        for name, module in modules.items():
+            run.buffers |= dict(module.named_buffers(name, recurse=False))
     finally:
         for name, module in modules.items():
             module.__dict__ = originals[name]
@@ -88,7 +97,7 @@ def rehearsing(
 def _leaf(parameter: Tensor, is_split: bool, cast: Callable[..., Tensor]) -> Tensor:
     """Frozen parameters get gradients too, since they may be trained later. What FSDP has cut is gathered."""
     values = whole(parameter.local if isinstance(parameter, Shard) else parameter).detach()
-    values = cast(values, is_dtensor(parameter))
+    values = cast(values, is_dtensor(parameter)).clone()
     leaf: Any = nn.Parameter(
         Shard(values, parameter.sharding) if isinstance(parameter, Shard) else values, values.is_floating_point()
     )
@@ -138,6 +147,8 @@ class _NoRandomness(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name == "__deepcopy__":  # of an argument such as a KV cache. torch would copy only a leaf.
             return args[0].detach().clone()
+        if name == "register_hook":
+            return func(args[0], lambda grad: None)
         if "dropout" in name:
             return args[0]
         if (place := _DROPOUT_RATES.get(name)) is not None:

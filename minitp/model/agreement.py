@@ -3,14 +3,12 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import torch_internals
 from ..ranks import Group
-from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..shards import Shard
 from ..shards.tensor import whole
@@ -38,24 +36,6 @@ def check_same_values(parameters: Iterable[Tensor], group: Group, call: str) -> 
 def name_call(group: Group, what: str) -> None:
     """Ranks whose paths have parted could otherwise pair two different tensors of one shape. This does not wait."""
     group.control.announce(f"{what} (all ranks must take the same path, whatever their own tokens)", 0, lambda _: None)
-
-
-class FirstBackward:
-    """A loss that differs between the ranks shows in the gradient of a replicated result."""
-
-    is_checked = False
-
-    @eager
-    def watch(self, y: Tensor, group: Group) -> Tensor:
-        if y.requires_grad and not self.is_checked:
-            y.register_hook(eager(partial(self._check, group)))
-        return y
-
-    def _check(self, group: Group, grad: Tensor | None) -> None:
-        if grad is not None:
-            with unobserved(group):
-                check_replicated(grad, group, FROM_THE_LOSS)
-            self.is_checked = True
 
 
 @torch.no_grad()

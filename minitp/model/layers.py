@@ -32,6 +32,7 @@ class SplitLayer(nn.Module):
     def __init__(self, stage: Stage) -> None:
         super().__init__()
         self.stage = stage
+        self.shardings: dict[str, Sharding] = {}  # of each parameter that is split
 
     def declare(self, name: str, *shape: int | Split | list[Split]) -> None:
         """Add a parameter that has no values yet. At most one dimension is split: as one, or as several parts."""
@@ -41,14 +42,13 @@ class SplitLayer(nn.Module):
             if not isinstance(size, int):
                 starts = accumulate((part.total for part in _parts(size)), initial=0)
                 held = zip(*(part.moved(start) for part, start in zip(_parts(size), starts, strict=False)), strict=True)
-                sharding = Sharding(self.stage.group, tuple(sizes), dim, tuple(held))
+                sharding = self.shardings[name] = Sharding(self.stage.group, tuple(sizes), dim, tuple(held))
                 blank = Shard(torch.empty(sharding.local_shape, device="meta"), sharding)
         setattr(self, name, nn.Parameter(blank))
 
     def is_partial(self, name: str) -> bool:
         """Whether other ranks hold some of this parameter too, and use it on other tokens or heads."""
-        tensor = getattr(self, name)
-        return bool(tensor.sharding.shared) if isinstance(tensor, Shard) else self.sees_a_part
+        return bool(self.shardings[name].shared) if name in self.shardings else self.sees_a_part
 
     @property
     def sees_a_part(self) -> bool:
@@ -60,11 +60,19 @@ class SplitLayer(nn.Module):
         """This rank's values, for use in `forward`. Their gradient will be complete."""
         if (prepared := self.prepared(name)) is not None:
             return prepared
-        tensor = getattr(self, name)
-        if not isinstance(tensor, Shard):
+        tensor, sharding = getattr(self, name), self.shardings.get(name)
+        if sharding is None:
             return SumGradients.apply(tensor, self.stage.group_for_collectives) if self.sees_a_part else tensor
-        local, sharding = tensor.unsummed(), tensor.sharding
-        return SumSharedRows.apply(local, self.stage.group_for_collectives, sharding) if sharding.shared else local
+        if isinstance(tensor, Shard) and tensor.sharding == sharding:
+            local = tensor.unsummed()
+            return SumSharedRows.apply(local, self.stage.group_for_collectives, sharding) if sharding.shared else local
+        if tensor.shape != sharding.shape:
+            raise ValueError(
+                f"a split layer's {name} has the whole shape, {list(sharding.shape)}, not {list(tensor.shape)}."
+            )
+        # The user has put a whole tensor in its place, as functional_call or tying it to an embedding does.
+        tensor = tensor.full_tensor() if isinstance(tensor, Shard) else tensor
+        return sharding.take(SumGradients.apply(tensor, self.stage.group_for_collectives))
 
     def prepared(self, name: str) -> Tensor | None:
         """What all microbatches of this step use in place of the parameter. See `StepParameters`."""
@@ -74,16 +82,11 @@ class SplitLayer(nn.Module):
         return prepared if source is getattr(self, name) else None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        before = torch_internals.parameters(self).get(name) if isinstance(value, nn.Parameter) else None
-        if isinstance(before, Shard) and not isinstance(value, Shard):
-            if not is_dtensor(value):
-                raise ValueError(
-                    f"a split layer's {name} cannot be replaced by a whole parameter, nor tied to one. Copy the values "
-                    f"with layer.{name}.data = whole."
-                )
+        if is_dtensor(value) and name in self.shardings:
             from ..shards.fsdp import adopt
 
-            value = adopt(value, before)
+            before = torch_internals.parameters(self).get(name)
+            value = adopt(value, before) if isinstance(before, Shard) and not isinstance(value, Shard) else value
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -22,12 +22,12 @@ from ..stages.autograd import autocast_dtype
 from ..stages.collectives import GatherFeatures
 from ..stages.fused import FusedStage
 from . import lora
-from .agreement import FirstBackward
 from .cache import KVCache
 from .config import Config
 from .files import Files
+from .first_backward import FirstBackward
 from .inputs import check_tokens
-from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, SplitLayer, VocabEmbedding, project
+from .layers import ColumnLinear, HeadNorm, RMSNorm, RowLinear, VocabEmbedding, project
 from .layout import Layout, lay_out
 from .loss import IGNORED, summed_loss
 from .microbatches import Step, cut, run_block
@@ -174,7 +174,7 @@ class Llama(lora.Parent):
         result = self._run(tokens, labels, self._plan(tokens))
         if labels is None:
             result = rearrange(self._whole(result), "seq batch vocab -> batch seq vocab").contiguous()
-        return self._first_backward.watch(result, self.stage.group)
+        return self._first_backward.watch(result, self.stage.group, self.named_parameters())
 
     def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
         return self(tokens, labels)
@@ -215,10 +215,10 @@ class Llama(lora.Parent):
 
     @eager
     def _prepare_additions(self) -> bool:
-        """Whether an adapter or a hook may bring in parameters of the user's. Those need complete gradients too."""
+        """Whether any code of the user's will run. The parameters that it uses need complete gradients too."""
         modules = [*self.modules()]
-        has_hooks = torch_internals.has_global_hooks() or any(map(torch_internals.has_hooks, modules))
-        if not (has_hooks or any(torch_internals.parameters(x) for x in modules if not isinstance(x, SplitLayer))):
+        is_ours = all(getattr(each.forward, "__func__", None) in _FORWARDS for each in modules)
+        if is_ours and not (torch_internals.has_global_hooks() or any(map(torch_internals.has_hooks, modules))):
             return False
         lora.adapt(self)
         for layer in modules:
@@ -252,3 +252,7 @@ class Llama(lora.Parent):
     def _tie(self) -> None:
         if self.config.tied:
             self.lm_head.weight = self.model.embed_tokens.weight
+
+
+_KINDS = Llama, Decoder, Block, Attention, MLP, ColumnLinear, RowLinear, VocabEmbedding, RMSNorm, nn.Identity, nn.Module
+_FORWARDS = {kind.forward for kind in _KINDS}

@@ -59,7 +59,7 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
 
 def _update(layer: Any, name: str, x: Tensor) -> Tensor:
     base, a, b = layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight
-    stage, sharding, project = base.stage, base.weight.sharding, scheduler_of(base.stage) or base.stage
+    stage, sharding, project = base.stage, base.shardings["weight"], scheduler_of(base.stage) or base.stage
     if name not in layer.checked_adapters:
         check_same_values([a, b], stage.group, f"the LoRA adapter {name!r}")
         layer.checked_adapters.add(name)

@@ -82,7 +82,8 @@ class Step(Scheduler):
         """A shared layer belongs to its first block. What FSDP has yet to gather is left to its layer."""
         for layer in (each for module in modules for each in module.modules() if isinstance(each, SplitLayer)):
             for name, tensor in layer.named_parameters(recurse=False):
-                if (layer, name) not in self._tensors and not is_dtensor(tensor) and torch.is_grad_enabled():
+                is_usual = getattr(tensor, "sharding", None) == layer.shardings.get(name) and not is_dtensor(tensor)
+                if is_usual and (layer, name) not in self._tensors and torch.is_grad_enabled():
                     self._tensors[layer, name] = tensor.unsummed() if isinstance(tensor, Shard) else tensor
                     yield layer, name
 
@@ -159,6 +160,7 @@ class Bucket:
         parts = [
             tensor.sharding.shared_rows(grad) if isinstance(tensor := getattr(*key), Shard) else (grad, torch.clone)
             for key, grad in zip(self.keys, grads, strict=True)
+            if grad is not None
         ]
         self._in_flight = [(stage.start_gather(torch.cat([partial.flatten() for partial, _ in parts])[None]), parts)]
         self._scheduler.enter_backward(None)
@@ -175,12 +177,14 @@ class _StartSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bucket: Bucket, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.bucket = bucket
+        ctx.set_materialize_grads(False)  # a block that is skipped gets no gradient, and not zeros
         return tuple(parameter.view_as(parameter) for parameter in parameters)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.bucket.start(grads)
+        if any(grad is not None for grad in grads):
+            ctx.bucket.start(grads)
         return None, *grads
 
 
@@ -190,4 +194,5 @@ class _WaitForSums(_StartSums):
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.bucket.wait()
+        sums = iter(ctx.bucket.wait() if any(grad is not None for grad in grads) else ())
+        return None, *(None if grad is None else next(sums) for grad in grads)

@@ -17,11 +17,13 @@ from .. import torch_internals
 from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
+from ..shards import Shard
 from ..stages.autograd import first_order
 from .agreement import check_same_values, checksum, name_call
 
 _SUM, CHECKPOINT, _SEEN = "SumGradientsBackward", "CheckpointFunctionBackward", "minitp"
 _COMPLETE = {_SUM, "_ToLocalBackward", "_StartSumsBackward"}  # what flows on from these needs no sum
+_CUT = "_KeepOurTokensBackward"
 _WHOLE = {"SumPartialsBackward", "_ToWholeBackward"}  # their results are replicated
 _compared = WeakIdKeyDictionary()
 
@@ -31,16 +33,17 @@ def sum_over_tokens(result: object, since: int, given: Sequence[Node], module: n
     """`module` has made `result` on this rank's tokens, with the nodes from number `since`. `given` are its inputs."""
 
     def is_inside(node: Any) -> bool:
-        is_new = not hasattr(node, "variable") and torch_internals.sequence_number(node) >= since
-        return is_new and node.name() not in _COMPLETE and node.name() not in _WHOLE
+        if hasattr(node, "variable") or torch_internals.sequence_number(node) < since or _SEEN in node.metadata:
+            return False
+        return not (node.name() in _COMPLETE or node.name() in _WHOLE or node.name() == _CUT or _is_cast(node))
 
     def needs_sum(node: Any) -> bool:
-        if node in given or is_inside(node) or _SEEN in node.metadata or _is_summed(node):
+        if node in given or is_inside(node) or _is_summed(node) or _is_local(node):
             return False
         leaf = getattr(node, "variable", None)
-        return leaf is None or isinstance(leaf, nn.Parameter) or _is_replicated(leaf, group)
+        return leaf is None or type(leaf) is nn.Parameter or _is_replicated(leaf, group)
 
-    inside = filter(is_inside, upstream(nodes_of(result), lambda node: not is_inside(node)))
+    inside = [*filter(is_inside, upstream(nodes_of(result), lambda node: not is_inside(node)))]
     _sum_edges(inside, needs_sum, module, group)
 
 
@@ -61,7 +64,8 @@ def sum_over_heads(x: Tensor, group: Group) -> None:
     whole = upstream(inputs, lambda node: False) if any(number(node) <= newest for node in inner) else inputs
 
     def is_end(node: Node) -> bool:
-        return node in whole or node.name() in _WHOLE or node.name() in _COMPLETE or hasattr(node, "variable")
+        is_leaf = hasattr(node, "variable") or _is_cast(node)
+        return is_leaf or node in whole or node.name() in _WHOLE or node.name() in _COMPLETE
 
     def needs_sum(node: Any) -> bool:
         if not is_end(node) or _is_summed(node):
@@ -71,8 +75,21 @@ def sum_over_heads(x: Tensor, group: Group) -> None:
     _sum_edges((node for node in upstream([x.grad_fn], is_end) if not is_end(node)), needs_sum, nn.Module(), group)
 
 
+def _is_local(node: Any) -> bool:
+    """Whether it belongs to a stretch on this rank's tokens that is older than the one being walked."""
+    return _SEEN in node.metadata or node.name() in (_CUT, CHECKPOINT)
+
+
+def _is_cast(node: Any) -> bool:
+    """Of a parameter. Autocast makes one for all its uses, inside and outside, so the sum has to come after it."""
+    leaf = getattr(node.next_functions[0][0], "variable", None) if node.name() == "ToCopyBackward0" else None
+    return type(leaf) is nn.Parameter
+
+
 def _is_replicated(leaf: Tensor, group: Group) -> bool:
     """A plain parameter has to be. Another leaf may hold this rank's activations, as a reentrant checkpoint's do."""
+    if isinstance(leaf, Shard):
+        raise ValueError("in a split module's forward, compute with a shard's .full_tensor() or .to_local().")
     if leaf not in _compared and isinstance(leaf, nn.Parameter):
         check_same_values([leaf], group, f"a parameter between a column and a row layer, {describe(leaf)}")
         _compared[leaf] = True
@@ -83,6 +100,7 @@ def _is_replicated(leaf: Tensor, group: Group) -> bool:
 
 def _is_summed(node: Any) -> bool:
     """Whether the gradient that flows into `node` is completed there, or by the user."""
+    node = node.next_functions[0][0] if _is_cast(node) else node
     if hasattr(node, "variable"):
         hooks = torch_internals.gradient_hooks(node.variable)
         return any(getattr(hook, "__func__", None) is Group.all_reduce for hook in hooks)
@@ -100,16 +118,6 @@ def _leads_to_sum(node: Any) -> bool:
 
 def has_been_summed(x: Tensor) -> bool:
     return x.grad_fn is not None and _leads_to_sum(x.grad_fn)
-
-
-def parameters_before(inputs: object) -> list[Tensor]:
-    """Those that `inputs` have met on this rank's tokens, since the last stretch that was walked."""
-
-    def is_end(node: Any) -> bool:
-        return _SEEN in node.metadata or node.name() in ("_KeepOurTokensBackward", CHECKPOINT, *_COMPLETE)
-
-    leaves = (node for node in upstream(nodes_of(inputs), is_end) if not _is_summed(node))
-    return [node.variable for node in leaves if isinstance(getattr(node, "variable", None), nn.Parameter)]  # type: ignore[attr-defined]
 
 
 def nodes_of(tensors: object) -> list[Node]:

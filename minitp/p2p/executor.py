@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..ranks.control import Control
 from ..ranks.eager import eager
-from ..ranks.in_flight import watching
+from ..ranks.in_flight import Watch
 from ..ranks.monitor import Monitor
 from ..ranks.sockets import LEASES
 from . import pairing
@@ -169,7 +169,7 @@ class Executor(ABC):
             asked = [f"dev.symmetric({list(b.shape)}, {b.dtype})" for b in program.buffers if b.offset is not None]
             call = f"p2p.{'start' if lease else 'run'}({program.name}) with {', '.join(asked) or 'no symmetric memory'}"
             self.compare(call, program, lease)
-            return watching(inputs, f"p2p.start({program.name})", partial(self._submit, program, tensors, lease))
+            return Watch(inputs, f"p2p.start({program.name})").after(self._submit(program, tensors, lease))
         except BaseException:
             self.control.abort()
             raise

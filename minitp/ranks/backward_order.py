@@ -17,12 +17,15 @@ def numbered(function: type[Function]) -> type[Function]:
 
     @functools.wraps(forward)
     def counting(ctx: Any, *args: Any) -> Any:
-        ctx.control = next(getattr(arg, "group", arg) for arg in args if not isinstance(arg, Tensor)).control
-        ctx.number = ctx.control.calls
+        group = next(getattr(arg, "group", arg) for arg in args if not isinstance(arg, Tensor))
+        if hasattr(group, "control"):  # anything that has the collectives can serve as a group here
+            ctx.control, ctx.number = group.control, group.control.calls
         return forward(ctx, *args)
 
     @functools.wraps(backward)
     def naming(ctx: Any, *grads: Any) -> Any:
+        if not hasattr(ctx, "control"):
+            return backward(ctx, *grads)
         ctx.control.during = f", in the backward of call {ctx.number} (all ranks must run backward in one order)"
         try:
             return backward(ctx, *grads)

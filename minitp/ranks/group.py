@@ -7,7 +7,6 @@ which are counted and paced on the way (`monitor`).
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import NoReturn
 
 import torch
@@ -20,7 +19,7 @@ from .control import Control, connect_control
 from .distributed import REDUCTIONS, Distributed
 from .eager import eager
 from .errors import describe
-from .in_flight import watching
+from .in_flight import Watch
 from .link import check_bandwidth
 from .monitor import Monitor, Traffic
 from .transport import Transport
@@ -123,7 +122,7 @@ class Group:
         """
         x, by = self.checked(x), by % self.size
         self.control.agree(f"shift({describe(x)}, by={by})")
-        return eager(watching([[x]], "group.shift", partial(self.transport.shift, x, by)))
+        return eager(Watch([[x]], "group.shift").after(self.transport.shift(x, by)))
 
     @eager
     def all_gather_uneven(self, x: Tensor, dim: int) -> list[Tensor]:

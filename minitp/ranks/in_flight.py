@@ -12,21 +12,24 @@ from .. import torch_internals
 T = TypeVar("T")
 
 
-def watching(inputs: list[list[Tensor]], call: str, start: Callable[[], Callable[[], T]]) -> Callable[[], T]:
-    """`start` returns what waits. This adds a check of `inputs` to that. Each list has views of one storage."""
-    checks = [_watch(views) for views in inputs if not views[0].is_meta]
-    wait = start()
+class Watch:
+    """Made before the transfer starts. Each list of `inputs` has views of one storage."""
 
-    def checked() -> T:
+    def __init__(self, inputs: list[list[Tensor]], call: str) -> None:
+        self._checks, self._call = [_watch(views) for views in inputs if not views[0].is_meta], call
+
+    def after(self, wait: Callable[[], T]) -> Callable[[], T]:
+        """`wait`, and then the check."""
+        return partial(self._checked, wait) if self._checks else wait
+
+    def _checked(self, wait: Callable[[], T]) -> T:
         result = wait()
-        if any(has_changed() for has_changed in checks):
+        if any(has_changed() for has_changed in self._checks):
             raise RuntimeError(
-                f"an input of {call} was changed in place while it was in flight, so the result may hold the old "
+                f"an input of {self._call} was changed in place while it was in flight, so the result may hold the old "
                 "values or the new ones. Wait first, or pass a clone."
             )
         return result
-
-    return checked
 
 
 def _watch(views: list[Tensor]) -> Callable[[], bool]:

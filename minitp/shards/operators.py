@@ -25,6 +25,7 @@ _ON_LISTS = {"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad", _UNS
 _ON_WHOLES = {"cat", "stack", "equal", "allclose", "_local_scalar_dense", "dot", "var", "std", "var_mean", "std_mean"}
 _ON_WHOLES |= {"median", "argmax", "argmin", "histc", "count_nonzero", "mse_loss", "mse_loss_backward", "eye"}
 _ON_WHOLES |= {"index", "index_put", "linalg_qr", "slice_backward", "select_backward"}
+_ON_MEMORY = {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_, Tensor.__dlpack__}  # not operators
 _NEW = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 
 _REFUSED = (
@@ -46,6 +47,8 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from .fsdp import chunk_local
 
         return chunk_local(*args, **kwargs)
+    if func in _ON_MEMORY:
+        raise refusal(func.__name__)
     try:
         return func(*args, **kwargs)
     except ValueError as error:
@@ -135,12 +138,26 @@ def _on_lists(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     lists = [place for place, arg in enumerate(args) if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)]
     outs = [out for out in _written(func, args, kwargs) if isinstance(out, list) and out]
     rows = [_localise([args[place][row] for place in lists], [out[row] for out in outs]) for row in range(len(args[0]))]
+    if func.overloadpacket.__name__.startswith("_fused"):  # those kernels take their operands' memory as it lies
+        rows = [([x.contiguous() for x in operands], like) for operands, like in rows]
     columns = {place: [operands[column] for operands, _ in rows] for column, place in enumerate(lists)}
-    results = func(*(columns.get(place, arg) for place, arg in enumerate(args)), **kwargs)
+    others = [whole(arg) if isinstance(arg, Shard) else arg for arg in args]
+    results = func(*(columns.get(place, arg) for place, arg in enumerate(others)), **kwargs)
+    for place in (place for place in lists if any(args[place] is out for out in outs)):
+        for out, result, (_, like) in zip(args[place], columns[place], rows, strict=True):
+            _write_back(out, result, like)
     if func.overloadpacket.__name__.startswith(_UNSCALE):  # an overflow may lie in one rank's shard only
         for group in dict.fromkeys(like.sharding.group for _, like in rows if like is not None):
             args[1].copy_(group.all_reduce(args[1].to(group.device), "max"))
     return results and [_wrap(result, like) for result, (_, like) in zip(results, rows, strict=True)]
+
+
+def _write_back(out: Tensor, result: Tensor, like: Shard | None) -> None:
+    """An operator with several outputs may have worked on a copy, or on only this rank's part of a whole one."""
+    is_stored = any(out is x for x, _ in _placed)
+    lacks_parts = like is not None and out.dim() > 0 and not (isinstance(out, Shard) or is_stored)
+    if lacks_parts or piece(result).untyped_storage() is not piece(out).untyped_storage():
+        out.copy_(result if is_stored or not out.dim() else _wrap(result.clone(), like))
 
 
 def _localise(operands: list[Any], outs: list[Tensor]) -> tuple[list[Any], Shard | None]:
@@ -155,9 +172,15 @@ def _localise(operands: list[Any], outs: list[Tensor]) -> tuple[list[Any], Shard
     placed = {id(x): _place(x, shards[0], any(x is out for out in outs)) for x in tensors}
     operands, outs, tensors = ([placed.get(id(x), x) for x in each] for each in (operands, outs, tensors))
     shapes = {x.shape for x in tensors if x.dim()}
-    shape = torch.broadcast_shapes(*shapes) if len(shapes) != 1 else shapes.pop()
+    try:
+        shape = torch.broadcast_shapes(*shapes) if len(shapes) != 1 else shapes.pop()
+    except RuntimeError:
+        raise ValueError(
+            f"a shard has the whole shape, and these do not broadcast: {sorted(map(list, shapes))}. To make a shard "
+            "of this rank's part, as torch.load gives it, copy that into torch.empty_like(shard).to_local()."
+        ) from None
     like = next((x for x in outs[:1] or shards if isinstance(x, Shard) and x.shape == shape), None)
-    if any(isinstance(out, Shard) and (like is None or out.sharding != like.sharding) for out in outs):
+    if like is None and outs and isinstance(outs[0], Shard):
         raise ValueError(f"a result of {list(shape)} does not fit the shard of {list(outs[0].shape)} that it goes to.")
     if like is None:
         return [whole(x) for x in operands], None
@@ -197,8 +220,8 @@ def _wrap(result: Any, like: Shard | None) -> Any:
     if like is None:
         return result
     if like.shape == like.sharding.shape:
-        return Shard(result, like.sharding)
-    return Shard(result, like.sharding, torch.empty(like.shape, device="meta"))
+        return Shard(result.contiguous(), like.sharding)
+    return Shard(result.contiguous(), like.sharding, torch.empty(like.shape, device="meta"))
 
 
 def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gather: Callable[..., Tensor] = whole) -> Any:
@@ -210,7 +233,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gather:
     for out in (outs := _written(func, args, kwargs)):
         if isinstance(out, Shard):
             out.copy_(wholes[id(out)])
-    return outs[0] if len(outs) == 1 else result
+    return next((out for out in outs if wholes.get(id(out)) is result), result)
 
 
 def _random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -92,7 +92,8 @@ class Shard(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return super().data
+        """As for any tensor, backward does not notice a change that is made through it."""
+        return Shard(self.local.data, self.sharding, self)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -113,10 +114,6 @@ class Shard(Tensor):
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
-
-    def share_memory_(self) -> "Shard":
-        piece(self).share_memory_()
-        return self
 
     def numpy(self, **options: Any) -> Any:
         return self._alone().numpy(**options)
@@ -209,11 +206,14 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Shard, copies: bool) -> Tensor:
         ctx.sharding, ctx.copies = shard.sharding, copies
+        ctx.set_materialize_grads(False)
         return shard.local.detach()
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Shard, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Shard | None, None]:
+        if grad is None:
+            return None, None
         # Autograd keeps a new Shard as `.grad` without a copy, and cannot see whether its values are in use elsewhere.
         return Shard(grad.clone().contiguous() if ctx.copies else grad.contiguous(), ctx.sharding), None
 

@@ -151,7 +151,7 @@ def _is_plain(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
             return False
-    is_transformed = torch_internals.are_transforms_active() or torch_internals.is_forward_ad_active()
+    is_transformed = torch_internals.are_transforms_active() or torch_internals.forward_ad_level() >= 0
     return not (is_transformed or torch_internals.is_any_autocast_enabled())
 
 

@@ -18,6 +18,7 @@ from minitp.stages.collectives import SumGradients
 from tests.helpers import values
 from tests.interop.common import TOKENS, convert, mlp, split_mlp, stock
 from tests.model.common import batch, small_builtin
+from tests.shards.common import wholes
 
 X = values(0, 2, 12, 6)
 
@@ -98,23 +99,27 @@ def test_an_argument_that_needs_a_gradient_is_refused_until_it_is_summed(pool):
     pool(2).run(run)
 
 
-def test_between_the_blocks_tokens_may_pass_and_parameters_may_not(pool):
+def test_between_the_blocks_tokens_and_parameters_may_be_used(pool):
     def run(group):
-        whole = nn.ModuleList(Conditioned(*mlp()) for _ in range(2))
+        blocks = [Conditioned(*mlp()) for _ in range(2)]
+        if group is not None:
+            split_sequence(*(blocks := [split_mlp(block, group, has_region=False) for block in blocks]))
+        model, shift = nn.ModuleList([*blocks, nn.LayerNorm(6).double()]), values(1, 6).requires_grad_()
+        model[0].register_forward_hook(lambda module, args, y: y + shift)
+        x = model[0](X)
+        model[1](model[2](x), residual=x).square().sum().backward()
+        return shift.grad, wholes(parameter.grad for parameter in model.parameters())
 
-        def call(blocks, between):
-            x = blocks[0](X)
-            return blocks[1](between(x), residual=x)
+    assert_close(pool(2).run(run), [run(None)] * 2)
 
-        def converted():
-            split_sequence(*(blocks := nn.ModuleList(split_mlp(block, group, has_region=False) for block in whole)))
-            return blocks
 
-        for blocks in (model := converted(), whole):
-            call(blocks, torch.tanh).square().sum().backward()
-        assert_close(minitp.full_gradients(model), {name: x.grad for name, x in whole.named_parameters()})
-        with pytest.raises(ValueError, match=r"parameter of \[6\] is used .* before Conditioned\[1\]"):
-            call(converted(), nn.LayerNorm(6).double())
+def test_statistics_of_this_ranks_tokens_are_refused(pool):
+    def run(group):
+        model = split_mlp(mlp(after=[Apply(None)]), group)
+        model[3].mean = nn.Buffer(torch.zeros(6).double())
+        model[3].function = lambda x: x + 0 * model[3].mean.lerp_(x.detach().mean((0, 1)), 0.1)
+        with pytest.raises(ValueError, match=r"the buffer Sequential\[0\]\.3\.mean is off"):
+            model(X)
 
     pool(2).run(run)
 
@@ -125,9 +130,11 @@ class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
         self.calls, self.log, self.generator = nn.Buffer(torch.zeros(())), [], torch.Generator()
+        self.step = nn.Parameter(torch.zeros(()))
 
     def forward(self, x):
         self.calls += 1
+        self.step.data += 1
         self.log.append(random.random())
         noise = torch.randn(x.shape, generator=self.generator) * torch.rand_like(x).bernoulli()
         return checkpoint(F.dropout, x, 0.3, use_reentrant=False) * self.log[-1] + noise
@@ -214,16 +221,26 @@ def test_a_loss_that_differs_between_the_ranks_is_refused(pool, kind):
     pool(2).run(run)
 
 
-def test_so_is_one_with_a_term_from_this_ranks_tokens_alone(pool):
+@pytest.mark.parametrize("kind", ["async", "loss"])
+def test_so_is_one_whose_penalty_differs(pool, kind):
+    def run(group):
+        model, inputs = model_and_input(group, kind)
+        with pytest.raises(ValueError, match=r"from the loss to \S+ differs"):
+            (model(*inputs(0)).sum() + group.rank * sum(x.square().sum() for x in model.parameters())).backward()
+
+    pool(2).run(run)
+
+
+@pytest.mark.parametrize("stage", ["megatron", "async"])
+def test_so_is_a_loss_that_a_module_keeps_of_its_own_values(pool, stage):
     class Routed(nn.Sequential):
         def forward(self, x):
-            self.balance = self[0](x).square().mean()
-            return self[2](self[1](x))
+            self.losses = [(hidden := self[1](self[0](x))).square().mean()]
+            return self[2](hidden)
 
     def run(group):
-        model = split_mlp(Routed(*mlp()), group)
-        with pytest.raises(ValueError, match=r"from the loss to Routed\[0\]\.0\.\w+ differs"):
-            (model(X).sum() + model.balance).backward()
+        with pytest.raises(ValueError, match="a scalar that it gives or keeps is off"):
+            split_mlp(Routed(*mlp()), group, stage)(X)
 
     pool(2).run(run)
 

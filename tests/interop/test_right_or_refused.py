@@ -15,6 +15,7 @@ from minitp import ColumnLinear, RowLinear, split_sequence
 from minitp.shards.tensor import whole as whole_of
 from tests.helpers import values
 from tests.interop.common import mlp, split_mlp
+from tests.model.common import batch, small_builtin
 
 X = values(0, 2, 12, 6)
 
@@ -55,8 +56,9 @@ def test_a_tied_weight_is_refused(pool):
             model(tokens).sum().backward()
         with pytest.raises(ValueError, match="weight is tied to another module's"):
             ColumnLinear(twin, group)
-        with pytest.raises(ValueError, match="nor tied to one"):
-            model[1].weight = model[0].weight
+        model[1] = ColumnLinear(copy.deepcopy(original), group, "naive")
+        model[1].weight = model[0].weight  # but a tie made afterwards holds
+        minitp.verify(model, copy.deepcopy(nn.Sequential(model[0], original)), tokens)
 
     pool(2).run(run)
 
@@ -215,6 +217,40 @@ def test_parameters_added_to_a_loaded_model_get_whole_gradients(pool, checkpoint
         return minitp.verify(*models, torch.arange(14).view(2, 7))
 
     assert max(pool(3).run(run, checkpoint("qwen3"))) < 1e-10
+
+
+@pytest.mark.parametrize("stage", ["megatron", "async"])
+def test_so_does_a_tensor_that_a_hook_brings_in_and_activations_keep_their_own(pool, alone, stage):
+    def run(group):
+        model, kept = small_builtin(group, 1, stage, dtype=torch.float64), []
+        scale, block = values(0, 4).requires_grad_(), model.requires_grad_(False).model.layers[0]
+        model.model.embed_tokens.register_forward_hook(lambda module, args, y: kept.append(y.requires_grad_()))
+        block.self_attn.q_norm.register_forward_hook(lambda module, args, y: y * scale)
+        model(*batch(256, seq=6)).backward()
+        return scale.grad, group.all_gather(kept[0].grad) if stage == "async" else kept[0].grad
+
+    assert_close(pool(2).run(run), [run(alone)] * 2)
+
+
+def test_under_autocast_a_linear_may_be_used_inside_and_outside(pool):
+    def run(group):
+        model = mlp().append(nn.Linear(6, 6))
+        model = (split_mlp(model, group) if group else model).float()
+        with torch.autocast("cpu", torch.bfloat16):
+            model[-1](model(X.float())).float().square().sum().backward()
+        return model[-1].weight.grad
+
+    assert (pool(2).run(run)[0] - run(None)).norm() < 0.05 * run(None).norm()
+
+
+def test_functional_call_takes_whole_weights(pool):
+    def run(group):
+        model = split_mlp(mlp(), group) if group else mlp()
+        weights = {name: (2 * x).requires_grad_() for name, x in mlp().state_dict().items()}
+        (y := torch.func.functional_call(model, weights, X)).square().sum().backward()
+        return y.detach(), [x.grad for x in weights.values()]
+
+    assert_close(pool(3).run(run), [run(None)] * 3)
 
 
 @pytest.mark.parametrize("fused", [False, True])

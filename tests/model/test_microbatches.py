@@ -220,6 +220,15 @@ def patched_class(model, stack):
         stack.enter_context(mock.patch.object(kind, "forward", doubling(kind.forward)))
 
 
+def patched_norm(model, stack):
+    forward = lambda self, x: torch.nn.functional.rms_norm(x, x.shape[-1:], 2 * self.weight)  # noqa: E731
+    stack.enter_context(mock.patch.object(layers.RMSNorm, "forward", forward))
+
+
+def skipped_block(model, stack):
+    model.model.layers[0].forward = lambda x, *rest: x
+
+
 def shared_block(model, stack):
     model.model.layers.append(model.model.layers[0])
 
@@ -247,14 +256,16 @@ def compiled_block(model, stack):
     model.model.layers[0].compile(backend="eager")
 
 
-CHANGES = [hook, global_hook, patched_class, shared_block, adapter, lora, pruned, own_checkpoint]
+WAYS = [(4, False), (1, False), (1, True)]
+CHANGES = [hook, global_hook, patched_class, patched_norm, skipped_block, shared_block]
+CHANGES += [adapter, lora, pruned, own_checkpoint]
 
 
 @pytest.mark.parametrize(
     ("change", "rows", "recompute"),
     [
         (compiled_block, 4, False),
-        *((change, *how) for change in CHANGES for how in ((4, False), (1, False), (1, True))),
+        *((change, *way) for change in CHANGES for way in WAYS),
     ],
 )
 def test_microbatches_run_the_models_own_modules(pool, alone, checkpoint, change, rows, recompute):

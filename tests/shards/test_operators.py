@@ -168,8 +168,10 @@ def test_a_refusal_names_the_operation_and_the_way_out(pool):
             torch.distributed.all_reduce(weight.detach())
         with pytest.raises(ValueError, match="copy it into"):
             weight.data = weight.to_local().clone()
-        with pytest.raises(RuntimeError, match="broadcast"):
+        with pytest.raises(ValueError, match="do not broadcast"):
             weight + weight.to_local()
+        with pytest.raises(ValueError, match="apply_ would need"):
+            weight.detach().apply_(abs)
         for export in (lambda: weight.detach().numpy(), lambda: save({"weight": weight.detach()})):
             with pytest.raises(ValueError, match="need a whole tensor"):
                 export()
@@ -200,6 +202,8 @@ def test_a_weight_that_changes_between_forward_and_backward_is_noticed(pool):
     def run(group):
         model = fused(group)
         loss = loss_of(model)
+        model.down.weight.data.mul_(1)  # but not through .data, as for any tensor
+        loss.backward(retain_graph=True)
         with torch.no_grad():
             model.down.weight.mul_(2)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

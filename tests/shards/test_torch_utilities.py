@@ -171,3 +171,23 @@ def test_every_utility(pool, size):
             assert_close(found, expected, msg=lambda text: f"{name}: {text}")  # noqa: B023
 
     pool(size).run(run)
+
+
+@pytest.mark.parametrize("how", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_an_optimiser_takes_whole_gradients_and_an_unsplit_runs_state(pool, how):
+    def run(group):
+        optimiser = torch.optim.AdamW((unsplit := fused()).parameters(), 0.1, **how)
+        loss_of(unsplit).backward()
+        optimiser.step()
+        state, optimiser = optimiser.state_dict(), torch.optim.AdamW((model := fused(group)).parameters(), **how)
+        optimiser.load_state_dict(state)
+        for step in range(3):
+            for parameter in model.parameters():
+                parameter.grad = values(step, *parameter.shape)
+            if step == 1:
+                optimiser.zero_grad()
+                loss_of(model).backward()
+            optimiser.step()
+        return wholes(model.parameters())
+
+    assert_close(pool(2).run(run), [run(None)] * 2)

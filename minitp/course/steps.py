@@ -14,6 +14,7 @@ from ..model import load_model
 from ..model.llama import Llama
 from ..ranks import Group, Ranks
 from ..ranks.timing import interleave
+from ..shards import Shard
 from .measure import rounds
 
 
@@ -31,8 +32,11 @@ def time_steps(
         for name, keywords in options.items():
             model = load_model(source, group, dtype=torch.float32, **keywords)
             if model.stage.splits_features:  # it has the floor's shards, and one copy of them is enough
+                same: Any
                 for parameter, same in zip(model.parameters(), floor.parameters(), strict=True):
-                    parameter.data = same.data
+                    parameter.data = (
+                        Shard(same.local, parameter.sharding) if isinstance(parameter, Shard) else same.data
+                    )
             steps[name] = partial(_step, model, tokens)
         return {name: times[1:] for name, times in interleave(group, steps, rounds=1 + rounds(5)).items()}
 

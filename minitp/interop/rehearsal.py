@@ -125,6 +125,9 @@ def _linear(layer: _FromLinear, x: Tensor) -> Tensor:
 
 
 def _call(name: str, module: nn.Module, is_split: bool, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+    for hook in torch_internals.forward_hooks(module):
+        if type(hook).__module__.startswith("torch.nn.utils."):  # pruning and the weight norms make the weight in one
+            hook(module, args)
     hooks = [hook for hook in torch_internals.forward_hooks(module) if is_split and isinstance(hook, Ours)]
     for hook in (hook for hook in hooks if not hook.is_after):
         args, kwargs = hook(module, args, kwargs) or (args, kwargs)

@@ -165,6 +165,16 @@ def test_the_check_leaves_no_trace_and_later_steps_do_not_pay(pool, stage):
     assert_close(pool(2).run(run, True), pool(2).run(run, False), rtol=0, atol=0)
 
 
+def test_a_weight_that_torch_makes_in_a_hook_is_made_for_the_check_too(pool):
+    def run(group):
+        split_sequence(
+            model := split_mlp(mlp(), group, has_region=False).append(nn.utils.spectral_norm(nn.Linear(6, 6)))
+        )
+        return model.double()(X).shape
+
+    assert pool(2).run(run) == [X.shape] * 2
+
+
 def test_rounding_is_no_difference(pool):
     def run(group):
         whole = nn.Sequential(mlp(nn.ReLU(), hidden=64), mlp(Apply(lambda x: x * (x > 0.3)), hidden=64))

@@ -25,16 +25,16 @@ class Shard(Tensor):
     sharding: Sharding  # its shape is the Shard's own, unless that is a reshaped view
 
     @staticmethod
-    def __new__(cls: Any, local: Tensor, sharding: Sharding, like: Tensor | None = None) -> "Shard":
-        """`like` has the shape and the strides of a view."""
-        if is_dtensor(local):
+    def __new__(cls: Any, local: Tensor, sharding: Sharding, like: Tensor | None = None, bare: bool = False) -> "Shard":
+        """`like` has the shape and the strides of a view. A `bare` one is no DTensor, even if `local` is."""
+        if is_dtensor(local) and not bare:
             from .fsdp import FullySharded as cls  # importing DTensor takes a second
         shape, strides = (sharding.shape, None) if like is None else (like.shape, like.stride())
         shard = torch_internals.make_wrapper_subclass(cls, shape, strides, dtype=local.dtype, device=local.device)
         shard.local, shard.sharding = local, sharding
         return shard
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     @staticmethod

@@ -21,7 +21,7 @@ from minitp.model import layers, llama, microbatches
 from minitp.model.microbatches import cut
 from minitp.stages.async_tp import Async
 from tests.interop.test_hugging_face import with_lora
-from tests.interop.test_right_or_refused import Adapted
+from tests.interop.test_replicated_gradients import Adapted
 from tests.model.common import batch, small_builtin
 from tests.model.test_llama import EXACT, outcome
 

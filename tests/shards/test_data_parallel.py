@@ -1,5 +1,7 @@
 """Shards under DDP and FSDP, as TP 2 x DP 2, with torch's own initialisers, clipping, scaler and average."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ import minitp
 from minitp.shards.tensor import piece, whole
 from tests.helpers import values
 from tests.model.common import batch, small_builtin
-from tests.shards.common import fused, wholes
+from tests.shards.common import fused, loss_of, wholes
 
 
 def two_by_two(world):
@@ -103,3 +105,29 @@ def test_microbatches_run_under_fsdp(pool, alone, rows, recompute, units):
 
     expected = gradients(small_builtin(alone, 2, dtype=torch.float64), batch(256, rows, seq=8)[0])
     assert_close(pool(4).run(run), [expected] * 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_under_fsdp_each_ranks_own_file_resumes_the_run(pool, options):
+    def run(world):
+        from torch.distributed.fsdp import fully_shard
+
+        def start(seed):
+            model = fully_shard(fused(group, seed), mesh=mesh)
+            return model, torch.optim.AdamW(model.parameters(), 0.1, **options)
+
+        def two_steps(model, optimiser):
+            for _ in range(2):
+                loss_of(model).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            return wholes(model.parameters())
+
+        group, mesh = two_by_two(world)
+        two_steps(*(first := start(0)))
+        saved = pickle.loads(pickle.dumps([each.state_dict() for each in first]))
+        for each, state in zip(second := start(1), saved, strict=True):
+            each.load_state_dict(state)
+        assert_close(two_steps(*second), two_steps(*first))
+
+    pool(4).run(run)

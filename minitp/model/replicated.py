@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -110,7 +111,8 @@ def _is_summed(node: Any) -> bool:
 def _leads_to_sum(node: Any) -> bool:
     """By way of operations that have no other input, such as views."""
     while node.name() != _SUM:
-        if len(before := [each for each, _ in node.next_functions if each is not None]) != 1:
+        before = [each for each, _ in node.next_functions if each is not None]
+        if len(before) != 1 or isinstance(node, BackwardCFunction):  # which may be another collective
             return False
         (node,) = before
     return True

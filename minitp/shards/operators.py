@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import torch_internals
 from .elementwise import UNSCALE, elementwise, on_lists, placed, written
 from .reductions import REDUCTIONS, reduction
-from .tensor import Shard, is_dtensor, piece, whole
+from .tensor import Shard, piece, whole
 from .views import VIEWS, view
 
 Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -46,8 +46,6 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return chunk_local(*args, **kwargs)
     if func in _ON_MEMORY:
         raise refusal(func.__name__)
-    if args and isinstance(args[0], list) and any(map(is_dtensor, args[0])):
-        args = ([_unbare(x) for x in args[0]], *args[1:])
     try:
         return func(*args, **kwargs)
     except ValueError as error:
@@ -58,11 +56,6 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     finally:
         while placed:  # only now, because the dispatcher has let go of them
             torch.utils.swap_tensors(*placed.pop())
-
-
-def _unbare(x: object) -> object:
-    """In a list with DTensors, only a subclass of theirs is asked before they are."""
-    return Shard(x.local, x.sharding) if type(x) is Shard and is_dtensor(x.local) and not x.requires_grad else x
 
 
 @cache

@@ -185,3 +185,14 @@ def test_clipping_takes_a_parameter_with_no_dimensions(pool):
         assert_close(split[0].scale.grad, whole[0].scale.grad)
 
     pool(3).run(run)
+
+
+def test_a_frozen_block_before_a_gate_is_not_taken_for_a_sum(pool):
+    def run(group):
+        whole = nn.Sequential(mlp()[1:].requires_grad_(False), Heads()).double()
+        split = nn.Sequential(split_mlp(whole[0], group, "megatron", has_region=False), *split_heads(whole[1:], group))
+        for model in (split, whole):
+            model[1].scale = nn.Parameter(torch.ones(()).double(), requires_grad=False)
+        return minitp.verify(split, whole, X.clone().requires_grad_())
+
+    assert max(pool(2).run(run)) < 1e-10

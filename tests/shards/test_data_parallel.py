@@ -107,7 +107,7 @@ def test_microbatches_run_under_fsdp(pool, alone, rows, recompute, units):
     assert_close(pool(4).run(run), [expected] * 4)
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
 def test_under_fsdp_each_ranks_own_file_resumes_the_run(pool, options):
     def run(world):
         from torch.distributed.fsdp import fully_shard

@@ -138,6 +138,7 @@ def check_stage(ranks: Ranks, make_stage: MakeStage) -> None:
         results = []
         for on, stage in ((Group(None, group.device, timeout=60), "megatron"), (group, make_stage(group))):
             model = load_model("builtin", on, stage, torch.float64)
+            model.first_backward.is_checked = True  # it would blame the loss for a stage's fault
             with on.count() as traffic:
                 loss = model(tokens, labels)
                 loss.backward()

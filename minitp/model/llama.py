@@ -155,7 +155,7 @@ class Llama(lora.Parent):
         layout = lay_out(config, stage)
         self.config, self.stage = config, stage
         self._files: Files | None = None  # what it was loaded from
-        self._has_run, self._planner, self._first_backward = False, Planner(microbatches, stage), FirstBackward()
+        self._has_run, self._planner, self.first_backward = False, Planner(microbatches, stage), FirstBackward()
         self.plan = Plan(1, getattr(stage, "chunks", None))  # of the latest call
         self.model = Decoder(config, layout, stage)
         # Not an nn.Linear, so that PEFT's "all-linear" leaves it out, as it does in transformers' models.
@@ -174,14 +174,14 @@ class Llama(lora.Parent):
         result = self._run(tokens, labels, self._plan(tokens))
         if labels is None:
             result = rearrange(self._whole(result), "seq batch vocab -> batch seq vocab").contiguous()
-        return self._first_backward.watch(result, self.stage.group, self.named_parameters())
+        return self.first_backward.watch(result, self.stage.group, self.named_parameters())
 
     def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
         return self(tokens, labels)
 
     def _run(self, tokens: Tensor, labels: Tensor | None, plan: Plan, cache: KVCache | None = None) -> Tensor:
         """The loss, or the logits [seq, batch, vocab/tp]. The tokens follow those in the cache, and join them."""
-        inputs = self._padded(tokens), None if labels is None else self._padded(labels, IGNORED)
+        inputs = self._padded(tokens), None if labels is None else labels.T
         count, has_additions = self._follow(plan), self._prepare_additions()
         with forked(self.stage.group) if has_additions and self.stage.splits_tokens else nullcontext():
             part = partial(self._part, has_additions)
@@ -201,13 +201,17 @@ class Llama(lora.Parent):
             sum_over_tokens(logits, since, (), self, stage.group_for_collectives)
         elif has_additions and stage.splits_features:
             sum_over_heads(logits, stage.group)  # what was added to the head sees only some words
-        return logits if labels is None else summed_loss(logits, labels, self.model.embed_tokens.words, stage)
+        if labels is None:
+            return logits
+        logits = logits[: len(labels)] if len(logits) > len(labels) else logits  # without the padding
+        return summed_loss(logits, labels, self.model.embed_tokens.words, stage)
 
     @eager
     def _in_microbatches(self, part: Any, tokens: Tensor, labels: Tensor | None, count: int) -> Tensor:
         assert isinstance(self.stage, FusedStage)
         dim, lengths = cut(tokens.shape[0], tokens.shape[1], count, self.stage.group.size)
         step = Step(self.stage, self, [*([block] for block in self.model.layers), [self.model.norm, self.lm_head]])
+        labels = None if labels is None else self._padded(labels.T, IGNORED)
         pieces = ([None] * count if x is None else x.split(lengths, dim) for x in (tokens, labels))
         caches = KVCache.chain(lengths if dim == 0 else [0] * count)
         results = step.run([partial(part, *args) for args in zip(*pieces, caches, strict=True)])

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..model import replicated
-from ..model.agreement import checksum, unobserved
+from ..model.agreement import unobserved
 from ..ranks import RankError
 from ..ranks.eager import eager
+from ..shards.tensor import checksum
 from ..stages import Stage
 from ..stages.collectives import SumGradients
 from .comparison import Comparison, Run, floats_in, tolerance_for, upstream_gradients

@@ -109,7 +109,7 @@ class _Call:
     def end(self, module: nn.Module, args: object, kwargs: object, result: object) -> None:
         randomness.join(self._stage.group)
         given, self._given = self._given, []
-        if self._stage.splits_tokens and self._stage.group.size > 1 and torch.is_grad_enabled():
+        if self._stage.splits_tokens:
             sum_over_tokens(result, self._since, given, module, self._stage.group_for_collectives)
 
 

@@ -1,6 +1,5 @@
 """Checks that the ranks have the same weights and the same batch. Otherwise they would train as no one model."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,22 +9,13 @@ from torch import Tensor
 from .. import torch_internals
 from ..ranks import Group
 from ..ranks.errors import describe
-from ..shards import Shard
-from ..shards.tensor import whole
+from ..shards.tensor import checksum
 
 FROM_THE_LOSS = "the gradient that comes back from the loss"
 _VOTE_SCALE = 1e9
 _ADVICE = (
     "All ranks of a group need the same batch and loss, and the same seed for anything random outside the split layers."
 )
-
-
-def checksum(tensors: Iterable[Tensor]) -> int:
-    total = 0
-    for x in tensors:
-        if not (x.is_meta or isinstance(x, Shard)):
-            total = zlib.crc32(whole(x.detach()).cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
-    return total
 
 
 def check_same_values(parameters: Iterable[Tensor], group: Group, call: str) -> None:

@@ -75,7 +75,7 @@ class SplitLayer(nn.Module):
         return sharding.take(SumGradients.apply(tensor, self.stage.group_for_collectives))
 
     def prepared(self, name: str) -> Tensor | None:
-        """What all microbatches of this step use in place of the parameter. See `StepParameters`."""
+        """What all microbatches of this step use in place of the parameter. See `microbatches.Step`."""
         if (scheduler := scheduler_of(self.stage)) is None:
             return None
         source, prepared = scheduler.prepared.get((self, name), (None, None))

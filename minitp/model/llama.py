@@ -182,7 +182,7 @@ class Llama(lora.Parent):
     def _run(self, tokens: Tensor, labels: Tensor | None, plan: Plan, cache: KVCache | None = None) -> Tensor:
         """The loss, or the logits [seq, batch, vocab/tp]. The tokens follow those in the cache, and join them."""
         inputs = self._padded(tokens), None if labels is None else labels.T
-        count, has_additions = self._follow(plan), self._prepare_additions()
+        count, has_additions = self._follow(plan), cache is None and self._prepare_additions()
         with forked(self.stage.group) if has_additions and self.stage.splits_tokens else nullcontext():
             part = partial(self._part, has_additions)
             result = part(*inputs, cache) if count == 1 else self._in_microbatches(part, *inputs, count)

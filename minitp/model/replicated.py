@@ -19,8 +19,9 @@ from ..ranks import Group
 from ..ranks.eager import eager
 from ..ranks.errors import describe
 from ..shards import Shard
+from ..shards.tensor import checksum
 from ..stages.autograd import first_order
-from .agreement import check_same_values, checksum, name_call
+from .agreement import check_same_values, name_call
 
 _SUM, CHECKPOINT, _SEEN = "SumGradientsBackward", "CheckpointFunctionBackward", "minitp"
 _COMPLETE = {_SUM, "_ToLocalBackward", "_StartSumsBackward"}  # what flows on from these needs no sum
@@ -32,6 +33,8 @@ _compared = WeakIdKeyDictionary()
 @eager
 def sum_over_tokens(result: object, since: int, given: Sequence[Node], module: nn.Module, group: Group) -> None:
     """`module` has made `result` on this rank's tokens, with the nodes from number `since`. `given` are its inputs."""
+    if group.size == 1 or not torch.is_grad_enabled():
+        return
 
     def is_inside(node: Any) -> bool:
         if hasattr(node, "variable") or torch_internals.sequence_number(node) < since or _SEEN in node.metadata:

@@ -4,7 +4,6 @@ The label is an attribute of plain lists and numbers, so `torch.load` needs no m
 no label. torch.distributed.checkpoint gets the same boxes, and so stores the whole tensor.
 """
 
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .sharding import Runs, with_entry
-from .tensor import Shard, corner, is_dtensor, piece, with_piece
+from .tensor import Shard, checksum, corner, is_dtensor, piece, with_piece
 
 _LABEL = "minitp_shard"
 
@@ -65,20 +64,20 @@ def is_part_of(x: object, like: Shard) -> bool:
 
 def restore(x: Tensor, like: Shard, name: str) -> Shard:
     """From what this rank stored of a tensor such as `like`. Every rank calls it."""
-    sharding, problem, checksum = like.sharding, "", ""
+    sharding, problem, digest = like.sharding, "", ""
     if has_label(x):
         theirs, ours = (_describe(label["held"]) for label in (getattr(x, _LABEL), _label(like)))
     else:
         theirs, ours = str(list(x.shape)), str(list(sharding.local_shape))
         if not is_dtensor(x) and not x.is_meta and x.unique().numel() > 2:  # a constant may be every rank's
-            checksum = str(zlib.crc32(x.detach().cpu().contiguous().view(torch.uint8).numpy().data))
+            digest = str(checksum([x]))
     if theirs != ours:
         problem = f"it holds {theirs}, but rank {sharding.group.rank} needs {ours}"
     # The rank that saved it finds nothing wrong, and must not go on alone. But one that holds all is never here.
     all_come = has_label(x) or all(sum(map(len, runs)) < sharding.shape[sharding.dim] for runs in sharding.held)
-    answers = sharding.group.control.share(f"the loading of {name}", problem or checksum) if all_come else [problem]
+    answers = sharding.group.control.share(f"the loading of {name}", problem or digest) if all_come else [problem]
     problems = [answer for answer in answers if answer and not answer.isdigit()]
-    if answers == [checksum] * sharding.group.size and checksum:
+    if answers == [digest] * sharding.group.size and digest:
         problems = ["it has no label, and all ranks were given the same values"]
     if problems:
         raise ValueError(

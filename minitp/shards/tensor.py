@@ -1,5 +1,7 @@
 """The tensor subclass. `operators.py` has what torch's operators do with it, and `stored.py` how it is saved."""
 
+import zlib
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -170,6 +172,15 @@ def whole(x: Any) -> Any:
     if isinstance(x, Shard):
         return x.sharding.gather(whole(x.local)).view(x.shape)
     return x.detach().full_tensor() if is_dtensor(x) else x
+
+
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """Of their bytes. Shards differ between the ranks anyway, and are left out."""
+    total = 0
+    for x in tensors:
+        if not (x.is_meta or isinstance(x, Shard)):
+            total = zlib.crc32(whole(x.detach()).cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+    return total
 
 
 def piece(x: Any) -> Tensor:
